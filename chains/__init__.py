@@ -1,0 +1,4 @@
+"""Netfilter: address translations, and the backends that put them into the kernel.
+
+Nothing here has heard of Kubernetes.
+"""

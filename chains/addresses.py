@@ -1,0 +1,69 @@
+"""IP addresses as typed values: the only way from text to a rule and back."""
+
+import socket
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from typing import NamedTuple
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+# An address family goes by its IP version, 4 or 6.
+SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
+ANY_PORT = 0
+
+
+def parse_address(text: str) -> Address | None:
+    """Parse strictly: no leading zeros (iptables reads them as octal), zones, or IPv4 dressed as IPv6."""
+    try:
+        if ":" not in text:
+            return IPv4Address(socket.inet_pton(socket.AF_INET, text))
+        address = IPv6Address(socket.inet_pton(socket.AF_INET6, text))
+    except (OSError, ValueError):
+        return None
+    return None if address.ipv4_mapped else address
+
+
+def spell(address: Address) -> str:
+    """Spell an address as the C library does, so that it equals what iptables and nft print."""
+    return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
+
+
+def host_network(address: Address) -> Network:
+    """The network that holds this address alone."""
+    return IPv4Network(int(address)) if address.version == 4 else IPv6Network(int(address))
+
+
+class Destination(NamedTuple):
+    """An address with a port, or with `ANY_PORT`."""
+
+    address: Address
+    port: int = ANY_PORT
+
+    def __str__(self) -> str:
+        host = spell(self.address)
+        if self.port == ANY_PORT:
+            return host
+        return f"{host}:{self.port}" if self.address.version == 4 else f"[{host}]:{self.port}"
+
+    def sort_key(self) -> tuple[int, int, int]:
+        return self.address.version, int(self.address), self.port
+
+
+def split_host_port(text: str) -> tuple[str, int] | None:
+    """Split `host`, `host:port`, `v6`, `[v6]` or `[v6]:port`. None if the port is not one."""
+    if text.startswith("[") and text.endswith("]"):
+        return text[1:-1], ANY_PORT
+    host, colon, port = text.rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif not colon or ":" in host:
+        return text, ANY_PORT
+    if port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536:
+        return host, int(port)
+    return None
+
+
+def parse_destination(text: str) -> Destination | None:
+    host, port = split_host_port(text) or ("", ANY_PORT)
+    address = parse_address(host)
+    return None if address is None else Destination(address, port)

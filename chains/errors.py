@@ -1,0 +1,9 @@
+"""What can go wrong between us and the kernel."""
+
+
+class KernelError(Exception):
+    """A read or write of kernel state failed. The message names the cause and, where known, the remedy."""
+
+
+class TooLargeError(KernelError):
+    """The transaction does not fit the netlink buffer, which a user namespace may not enlarge."""
