@@ -1,0 +1,168 @@
+"""From a Node's JSON to the slim `Node`.
+
+This runs for every heartbeat. The structs name only the fields that we use, so msgspec skips the rest of
+the object without building it. Every field may be null, which Go reads as the zero value.
+"""
+
+import msgspec
+
+from kubeletdnat.cluster.node import (
+    ENDPOINT_ANNOTATION,
+    KEY_ANNOTATION,
+    PORT_ANNOTATION,
+    SILENT,
+    Announcement,
+    Node,
+    NodeAddress,
+)
+
+Json = bytes | msgspec.Raw | memoryview
+
+# What msgspec raises for bad input: the second for a string that is not UTF-8, the third for deep nesting.
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+# Looking a type up here also gives every Node the same string object for it.
+_ADDRESS_TYPES: dict[str | None, str] = {"InternalIP": "InternalIP", "ExternalIP": "ExternalIP"}
+
+
+class _Wire(msgspec.Struct, frozen=True, gc=False, rename="camel"):
+    pass
+
+
+class _Annotations(_Wire, frozen=True):
+    key: str | None = msgspec.field(default=None, name=KEY_ANNOTATION)
+    endpoint: str | None = msgspec.field(default=None, name=ENDPOINT_ANNOTATION)
+    port: str | None = msgspec.field(default=None, name=PORT_ANNOTATION)
+
+
+class _Metadata(_Wire, frozen=True):
+    name: str
+    resource_version: str | None = None
+    creation_timestamp: str | None = None
+    annotations: _Annotations | None = None
+
+
+class _Spec(_Wire, frozen=True):
+    pod_cidr: str | None = msgspec.field(default=None, name="podCIDR")
+    pod_cidrs: tuple[str | None, ...] | None = msgspec.field(default=None, name="podCIDRs")
+
+
+class _Address(_Wire, frozen=True):
+    type: str | None = None
+    address: str | None = None
+
+
+class _Condition(_Wire, frozen=True):
+    type: str | None = None
+    status: str | None = None
+
+
+class _Endpoint(_Wire, frozen=True):
+    port: int | None = msgspec.field(default=None, name="Port")
+
+
+class _DaemonEndpoints(_Wire, frozen=True):
+    kubelet_endpoint: _Endpoint | None = None
+
+
+class _Status(_Wire, frozen=True):
+    addresses: tuple[_Address | None, ...] | None = None
+    conditions: tuple[_Condition | None, ...] | None = None
+    daemon_endpoints: _DaemonEndpoints | None = None
+
+
+class _Object(_Wire, frozen=True):
+    metadata: _Metadata
+    spec: _Spec | None = None
+    status: _Status | None = None
+
+
+_decode = msgspec.json.Decoder(_Object).decode
+_NO_STATUS = _Status()
+
+
+def decode_node(raw: Json) -> tuple[str, Node]:
+    """The object's resourceVersion and its Node.
+
+    A field of the wrong type gives a Node with a `defect`. Only an object with no name raises ValueError.
+    """
+    try:
+        wire = _decode(raw)
+    except UNDECODABLE as error:
+        return _salvage(raw, error)
+    metadata, status = wire.metadata, wire.status or _NO_STATUS
+    if not metadata.name:
+        raise ValueError("the object has no metadata.name")
+    return metadata.resource_version or "", Node(
+        metadata.name,
+        metadata.creation_timestamp or "",
+        _is_ready(status),
+        _addresses(status),
+        _port(status),
+        _pod_cidrs(wire.spec),
+        _announcement(metadata.annotations),
+    )
+
+
+def _is_ready(status: _Status) -> bool:
+    for condition in status.conditions or ():
+        if condition and condition.type == "Ready":
+            return condition.status == "True"
+    return False
+
+
+def _addresses(status: _Status) -> tuple[NodeAddress, ...]:
+    return tuple(
+        [
+            NodeAddress(_ADDRESS_TYPES[entry.type], entry.address or "")
+            for entry in status.addresses or ()
+            if entry and entry.type in _ADDRESS_TYPES
+        ]
+    )
+
+
+def _port(status: _Status) -> int:
+    endpoint = status.daemon_endpoints and status.daemon_endpoints.kubelet_endpoint
+    return (endpoint.port or 0) if endpoint else 0
+
+
+def _pod_cidrs(spec: _Spec | None) -> tuple[str, ...]:
+    return tuple(filter(None, spec.pod_cidrs or (spec.pod_cidr,))) if spec else ()
+
+
+def _announcement(found: _Annotations | None) -> Announcement:
+    if found and (found.key or found.endpoint or found.port):
+        return Announcement(found.key or "", found.endpoint or "", found.port or "")
+    return SILENT
+
+
+class _Identity(_Wire, frozen=True):
+    """Left undecoded, so that one bad field does not cost us the others."""
+
+    name: msgspec.Raw
+    resource_version: msgspec.Raw = msgspec.Raw()
+    creation_timestamp: msgspec.Raw = msgspec.Raw()
+
+
+class _Damaged(_Wire, frozen=True):
+    metadata: _Identity
+
+
+def _salvage(raw: Json, error: Exception) -> tuple[str, Node]:
+    try:
+        identity = msgspec.json.decode(raw, type=_Damaged).metadata
+    except UNDECODABLE:
+        identity = _Identity(msgspec.Raw())
+    name = _text(identity.name)
+    if not name:
+        raise ValueError("the object has no metadata.name") from None
+    # msgspec's message gives the two types and the field's path, never the value.
+    defect = str(error) if isinstance(error, msgspec.DecodeError) else "a field is not UTF-8 text"
+    return _text(identity.resource_version), Node(name, _text(identity.creation_timestamp), defect=defect)
+
+
+def _text(raw: msgspec.Raw) -> str:
+    try:
+        return msgspec.json.decode(raw, type=str)
+    except UNDECODABLE:
+        return ""
