@@ -1,0 +1,51 @@
+"""Nodes from a file: bytes -> UTF-8 text -> JSON documents -> Nodes.
+
+Reading too few Nodes would delete working rules, so input that is not a whole node list is refused.
+A refusal gives a place and a cause but does not quote the input, which may be a kubeconfig or a Secret.
+"""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from kubeletdnat.cluster.files import json_documents
+from kubeletdnat.cluster.files.objects import nodes_in
+from kubeletdnat.cluster.files.text import read_text
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.cluster.selector import Selector
+from kubeletdnat.errors import InputError
+
+__all__ = ["read_nodes"]
+
+_KUBECTL_TABLE = re.compile(rb"\s*NAME +STATUS ")
+
+
+def read_nodes(path: str, selector: Selector | None = None) -> list[Node]:
+    """The selected Nodes of a file, or of standard input for "-", in the file's order."""
+    try:
+        return nodes_in(_documents(read_text(path)), selector)
+    except InputError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"cannot be read: {error.strerror or error}"
+    except MemoryError:
+        cause = "does not fit in memory"
+    raise InputError(f"{_source_name(path)}: {cause}")
+
+
+def _documents(text: bytes) -> Sequence[msgspec.Raw]:
+    if json_documents.is_json(text):
+        return json_documents.split(text)
+    if _KUBECTL_TABLE.match(text):
+        raise InputError("is kubectl's table; use `kubectl get nodes -o json`")
+    # Imported here, so that a process that reads no YAML does not pay for the parser.
+    from kubeletdnat.cluster.files import yaml_documents
+
+    return yaml_documents.convert(text)
+
+
+def _source_name(path: str) -> str:
+    if path == "-":
+        return "standard input"
+    return path if path and path.isprintable() else repr(path)

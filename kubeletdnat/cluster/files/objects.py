@@ -1,0 +1,167 @@
+"""Find the Nodes among Kubernetes objects, and refuse what is not a whole list of them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, UnsetType
+
+from kubeletdnat.cluster.decode import decode_node
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.cluster.selector import Selector
+from kubeletdnat.errors import InputError
+
+T = TypeVar("T")
+Place = tuple[str, ...]  # such as ("document 2", "item 7")
+
+_OUR_KINDS = ("Node", "NodeList", "List")
+_NODE_STATUS_FIELDS = {"addresses", "daemonEndpoints", "nodeInfo"}
+# Only text of these shapes is ever quoted in a message.
+_KIND = re.compile(r"[A-Z][A-Za-z0-9]{0,62}")
+_NODE_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+
+_NULL = Raw(b"null")
+
+
+class _Metadata(msgspec.Struct):
+    namespace: str | None = None
+    labels: Raw = _NULL
+    next_page: str | None = msgspec.field(default=None, name="continue")
+
+
+class _Object(msgspec.Struct, rename="camel"):
+    api_version: str | None = None
+    kind: str | None = None
+    metadata: _Metadata | None = None
+    status: Raw = _NULL
+    items: list[Raw] | UnsetType | None = UNSET
+
+
+def nodes_in(documents: Sequence[Raw], selector: Selector | None) -> list[Node]:
+    search = _Search()
+    found: dict[str, tuple[Node, bool]] = {}
+    for place, raw, labels in search.documents(documents):
+        node = _node(raw, place)
+        entry = node, selector is None or selector.matches(_labels(labels, place))
+        if found.setdefault(node.name, entry) != entry:
+            name = f" {node.name}" if _NODE_NAME.fullmatch(node.name) else ""
+            raise _refusal(place, f"the Node{name} is here twice, and the two differ")
+    if not found:
+        search.check_cluster_is_empty()
+    return [node for node, selected in found.values() if selected]
+
+
+class _Search:
+    """Yields each Node's place, JSON and labels, and remembers what else it met."""
+
+    def __init__(self) -> None:
+        self._met_list = False
+        self._other_kinds: set[str] = set()
+
+    def documents(self, documents: Sequence[Raw]) -> Iterator[tuple[Place, Raw, Raw]]:
+        for number, document in enumerate(documents, 1):
+            yield from self._value(document, (f"document {number}",) if len(documents) > 1 else ())
+
+    def check_cluster_is_empty(self) -> None:
+        if self._other_kinds:
+            raise InputError(f"has no Nodes, only {', '.join(sorted(self._other_kinds)[:5])}")
+        # Not even `[]` will do: `jq --slurp` makes that of a failed command's output.
+        if not self._met_list:
+            raise InputError("is empty; a cluster with no nodes is a List with `items: []`")
+
+    def _items(self, items: list[Raw], place: Place, kind: str = "") -> Iterator[tuple[Place, Raw, Raw]]:
+        for number, item in enumerate(items, 1):
+            yield from self._value(item, (*place, f"item {number}"), kind)
+
+    def _value(self, raw: Raw, place: Place, kind: str = "") -> Iterator[tuple[Place, Raw, Raw]]:
+        opening = memoryview(raw)[:1].tobytes()
+        if opening == b"[":
+            yield from self._items(_decode(raw, list[Raw], place), place)
+            return
+        if opening != b"{":
+            raise _refusal(place, "is not a Kubernetes object in JSON or YAML")
+        found = _decode(raw, _Object, place)
+        kind = _kind(found, kind, place)
+        metadata = found.metadata or _Metadata()
+        if kind == "Node":
+            yield place, raw, metadata.labels
+        elif kind in ("List", "NodeList"):
+            if found.items is UNSET:
+                raise _refusal(place, f"the {kind} has no `items`, so it looks cut short")
+            if metadata.next_page:
+                raise _refusal(place, "is only one page of a list: it has metadata.continue")
+            self._met_list = True
+            yield from self._items(found.items or [], place, kind.removesuffix("List"))
+        elif kind == "Status":
+            raise _refusal(place, "is a Status: the API server answered with an error, not with Nodes")
+        else:
+            self._other_kinds.add(kind)
+
+
+def _kind(found: _Object, implied: str, place: Place) -> str:
+    kind = found.kind or implied
+    if not kind:
+        if found.items is not UNSET:
+            raise _refusal(place, "has `items` but no `kind`, which kubectl writes last: it looks cut short")
+        if not _looks_like_node(found):
+            raise _refusal(place, "has no `kind`, and does not look like a Node")
+        return "Node"
+    if kind in _OUR_KINDS:
+        # Longhorn and OpenShift each have a Node of their own.
+        return kind if found.api_version in (None, "", "v1") else f"{kind} of another API group"
+    if any(ours.startswith(kind) for ours in _OUR_KINDS):
+        raise _refusal(place, "the `kind` is half there, so it looks cut short")
+    if not _KIND.fullmatch(kind):
+        raise _refusal(place, "the `kind` is not the name of a kind, such as Node or List")
+    return kind
+
+
+def _looks_like_node(found: _Object) -> bool:
+    """Items taken out of an API list have no kind, whether they are Nodes or Pods."""
+    if not found.metadata or found.metadata.namespace:
+        return False
+    try:
+        status = msgspec.json.decode(found.status, type=dict[str, Raw])
+    except msgspec.DecodeError:
+        return False
+    return not _NODE_STATUS_FIELDS.isdisjoint(status)
+
+
+def _node(raw: Raw, place: Place) -> Node:
+    try:
+        _, node = decode_node(raw)
+    except ValueError:
+        raise _refusal(place, "the Node has no metadata.name") from None
+    try:
+        return msgspec.structs.replace(node, created=_api_time(node.created)) if node.created else node
+    except (ValueError, OverflowError):
+        return Node(node.name, defect="Expected an RFC 3339 time - at `$.metadata.creationTimestamp`")
+
+
+def _api_time(text: str) -> str:
+    """Ages are compared as text, so every time must be spelled as the API spells it."""
+    time = datetime.fromisoformat(text.upper())
+    if time.tzinfo:  # YAML says that a time with no zone is in UTC
+        time = time.astimezone(UTC).replace(tzinfo=None)
+    return time.isoformat(timespec="seconds") + "Z"
+
+
+def _labels(raw: Raw, place: Place) -> dict[str, str]:
+    try:
+        labels = msgspec.json.decode(raw, type=dict[str, str | None] | None)
+    except msgspec.DecodeError:
+        raise _refusal(place, "the Node's labels are not all text, so no selector can be applied") from None
+    return {key: value or "" for key, value in (labels or {}).items()}
+
+
+def _decode(raw: Raw, shape: type[T], place: Place) -> T:
+    try:
+        return msgspec.json.decode(raw, type=shape)
+    except msgspec.DecodeError as error:
+        raise _refusal(place, f"is not a Kubernetes object: {error}") from None
+
+
+def _refusal(place: Place, cause: str) -> InputError:
+    return InputError(f"{', '.join(place)}: {cause}" if place else cause)
