@@ -8,6 +8,7 @@ class InputError(Exception):
 class ApiError(Exception):
     """A call to the API server failed. The kernel stays as it is, and the call may be tried again."""
 
-    def __init__(self, message: str, *, status: int | None = None) -> None:
+    def __init__(self, message: str, *, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after  # seconds, if the server asked for a pause

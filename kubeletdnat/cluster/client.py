@@ -1,0 +1,147 @@
+"""The way to the API server: current settings, current credentials, and requests that end in time."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from chains.addresses import Destination
+from kubeletdnat.cluster import tls
+from kubeletdnat.cluster.access import Access
+from kubeletdnat.cluster.connection import Connection
+from kubeletdnat.cluster.failures import TrustError
+from kubeletdnat.cluster.kubeconfig import Source
+from kubeletdnat.cluster.plugin import PluginCache
+from kubeletdnat.cluster.proxy import host_and_port, without_userinfo
+from kubeletdnat.cluster.request import JSON, Request
+from kubeletdnat.cluster.resolver import Resolver
+from kubeletdnat.errors import ApiError, InputError
+
+CALL_TIMEOUT = 15.0
+WATCH_PLUGIN_TIMEOUT = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Client:
+    """Thread-safe. Making one reads the configuration, but connects to nothing and runs no plugin."""
+
+    def __init__(self, kubeconfig: str | None, context: str | None, master: str | None) -> None:
+        self._source = Source(kubeconfig, context, master)
+        self._access = self._load()
+        self._complaint = ""
+        self._plugins = PluginCache()
+        self._resolver = Resolver(*self._first_hop())
+        self._dialled: frozenset[Destination] = frozenset()
+        if self._access.insecure:
+            log.warning("the API server's certificate is not checked", extra=self._fields())
+
+    @property
+    def server(self) -> str:
+        return without_userinfo(self._access.server)
+
+    def endpoints(self) -> frozenset[Destination]:
+        """Where our packets for the API server go. Only the first call may wait for DNS."""
+        if self._resolver.name != self._first_hop():
+            self._resolver = Resolver(*self._first_hop())
+        return self._resolver.destinations() | self._dialled
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str | int] | None = None,
+        body: object = None,
+        content_type: str = JSON,
+        timeout: float = CALL_TIMEOUT,
+    ) -> bytes:
+        """Make one request, once. `body` is a value to send as JSON."""
+        with self.session() as session:
+            return bytes(session.fetch(Request(method, path, query or {}, body, content_type), timeout))
+
+    @contextmanager
+    def session(self) -> Iterator["Session"]:
+        """Requests that share a connection, under the configuration as its files now have it."""
+        session = Session(self._reload(), self._plugins, self._note_dialled)
+        try:
+            yield session
+        finally:
+            session.close()
+
+    def _load(self) -> Access:
+        access = self._source.read()
+        if access.server.scheme == "https":
+            tls.context_for(access)  # a certificate that does not load is a broken configuration
+        return access
+
+    def _reload(self) -> Access:
+        """Files can be caught half rotated. The last good reading then stands."""
+        try:
+            self._access, self._complaint = self._load(), ""
+        except (InputError, OSError) as error:
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("keeping the last good API configuration", extra=self._fields(error=str(error)))
+        return self._access
+
+    def _first_hop(self) -> tuple[str, int]:
+        access = self._access
+        return host_and_port(access.proxy or access.server)
+
+    def _note_dialled(self, peer: Destination) -> None:
+        self._dialled = frozenset([peer])  # DNS may have told the connection something newer
+
+    def _fields(self, **fields: str) -> dict[str, object]:
+        return {"fields": {"server": self.server, **fields}}
+
+
+class Session:
+    """For one thread, and over at its first error. Every failure is an ApiError."""
+
+    def __init__(
+        self, access: Access, plugins: PluginCache, on_connect: Callable[[Destination], None]
+    ) -> None:
+        self._access = access
+        self._plugins = plugins
+        self._on_connect = on_connect
+        self._connection: Connection | None = None
+
+    def fetch(self, request: Request, timeout: float) -> bytearray:
+        deadline = time.monotonic() + timeout
+        with self._authenticated(deadline) as connection:
+            return connection.fetch(request, deadline)
+
+    def stream(self, request: Request, silence: float) -> Iterator[bytes]:
+        """The server has `silence` seconds to begin its answer, and as many for each further piece."""
+        with self._authenticated(time.monotonic() + WATCH_PLUGIN_TIMEOUT) as connection:
+            return connection.stream(request, time.monotonic() + silence, silence)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    @contextmanager
+    def _authenticated(self, deadline: float) -> Iterator[Connection]:
+        access = self._access
+        if access.plugin:
+            access = replace(access, credential=self._plugins.credential(access.plugin, deadline))
+        try:
+            if self._connection is None or self._connection.access != access:
+                self.close()
+                self._connection = self._connect(access)
+            yield self._connection
+        except ApiError as error:
+            if error.status == 401 or isinstance(error, TrustError):
+                self._plugins.forget(access.credential)
+            raise
+
+    def _connect(self, access: Access) -> Connection:
+        try:
+            return Connection(access, self._on_connect)
+        except InputError as error:  # a plugin's certificate is first seen here
+            raise TrustError(f"the credential plugin failed: {error}") from None
+        except (OSError, ValueError) as error:  # their text may quote a password
+            raise ApiError(f"cannot set up a connection: {type(error).__name__}") from None

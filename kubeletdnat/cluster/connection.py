@@ -1,0 +1,256 @@
+"""One HTTP connection through the `kubernetes` package, with raw responses and deadlines that hold."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import urllib3
+from kubernetes.client import Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.config.kube_config import KubeConfigLoader
+from urllib3 import exceptions
+
+from chains.addresses import Destination, parse_address
+from kubeletdnat import __version__
+from kubeletdnat.cluster import tls
+from kubeletdnat.cluster.access import Access
+from kubeletdnat.cluster.failures import (
+    GarbledError,
+    OverdueError,
+    TrustError,
+    UnreachableError,
+    one_line,
+    refusal,
+)
+from kubeletdnat.cluster.proxy import without_userinfo
+from kubeletdnat.cluster.request import JSON, Request
+from kubeletdnat.errors import ApiError
+
+CONNECT_TIMEOUT = 10.0
+MAX_BODY = 256 << 20
+_MAX_ERROR_BODY = 1 << 20
+_READ_SIZE = 1 << 16
+_TRANSPORT_ERRORS = (exceptions.HTTPError, http.client.HTTPException, ApiException, OSError, ValueError)
+
+_Result = TypeVar("_Result")
+
+# The client says it once, in the log's own format.
+warnings.filterwarnings("ignore", category=exceptions.InsecureRequestWarning)
+
+
+class Connection:
+    """For one thread. It connects on first use, and is of no use after an error."""
+
+    def __init__(self, access: Access, on_connect: Callable[[Destination], None]) -> None:
+        self.access = access
+        self._on_connect = on_connect
+        self._server = without_userinfo(access.server)
+        configuration = _configuration(access)
+        self._headers = _headers(access, configuration)
+        self._rest = RESTClientObject(configuration)
+        if access.server.scheme == "https":
+            self._rest.pool_manager.connection_pool_kw["ssl_context"] = tls.context_for(access)
+        self._pool = self._rest.pool_manager.connection_from_url(self._server)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._socket: socket.socket | None = None
+        self._stream: urllib3.BaseHTTPResponse | None = None
+        _intercept_sockets(self._pool, self._adopt)
+
+    def fetch(self, request: Request, deadline: float) -> bytearray:
+        """The whole body of a successful answer."""
+
+        def exchange() -> bytearray:
+            with self._send(request, deadline - time.monotonic()) as response:
+                return _read_body(response, MAX_BODY, request)
+
+        return self._by(deadline, request, exchange)
+
+    def stream(self, request: Request, deadline: float, silence: float) -> Iterator[bytes]:
+        """Wait for a successful answer to begin, and then give its body as it arrives."""
+        self._stream = self._by(deadline, request, lambda: self._send(request, silence))
+        return self._chunks(self._stream, request)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._socket is not None:
+                with self._socket, contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)  # wakes a worker that is still reading
+        if self._stream is not None:
+            self._stream.close()
+        self._pool.close()
+
+    def _by(self, deadline: float, request: Request, work: Callable[[], _Result]) -> _Result:
+        """Work on another thread: a socket's timeout bounds neither DNS nor a server that drips."""
+        outcome: Future[_Result] = Future()
+
+        def worker() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=worker, name="api-request", daemon=True)
+        thread.start()
+        thread.join(deadline - time.monotonic())
+        try:
+            return outcome.result(timeout=0)  # raises TimeoutError if there is none yet
+        except _TRANSPORT_ERRORS as error:
+            raise self._explain(error, request) from None
+
+    def _send(self, request: Request, patience: float) -> urllib3.BaseHTTPResponse:
+        if patience <= 0:
+            raise TimeoutError
+        headers = self._headers.copy()
+        if request.body is not None:
+            headers["Content-Type"] = request.content_type
+        response: urllib3.BaseHTTPResponse = self._rest.request(
+            request.method,
+            self._server + request.target,
+            headers=headers,
+            body=request.body,
+            _request_timeout=(min(CONNECT_TIMEOUT, patience), patience),
+        ).response
+        if 200 <= response.status < 300:
+            return response
+        body = b""
+        with response, contextlib.suppress(GarbledError, *_TRANSPORT_ERRORS):  # the code says enough
+            body = bytes(_read_body(response, _MAX_ERROR_BODY, request))
+        if token := self.access.credential.token:  # a proxy's error may repeat our headers
+            body = body.replace(token.encode(), b"[token]") if len(token) > 8 else body
+        raise refusal(request.action, body, response.status, response.headers.get("Retry-After", ""))
+
+    def _chunks(self, response: urllib3.BaseHTTPResponse, request: Request) -> Iterator[bytes]:
+        try:
+            while chunk := response.read1(_READ_SIZE):
+                yield chunk
+        except _TRANSPORT_ERRORS as error:
+            raise self._explain(error, request) from None
+
+    def _adopt(self, connected: socket.socket) -> None:
+        with self._lock:
+            if self._closed:  # DNS outlasted the deadline: the request must not go out after all
+                connected.close()
+                raise TimeoutError
+            if self._socket is not None:
+                self._socket.close()
+            self._socket = connected.dup()  # TLS takes the original for itself
+        host, port = socket.socket.getpeername(connected)[:2]  # a SOCKS socket's own names the far end
+        if (address := parse_address(host)) is not None:
+            self._on_connect(Destination(address, port))
+
+    def _explain(self, error: BaseException, request: Request) -> ApiError:
+        causes = _causes(error)
+        root = causes[-1]
+        start = f"cannot {request.action} at {self._server}"
+        if self.access.proxy:
+            start += f" through {without_userinfo(self.access.proxy)}"
+        for cause in causes:
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                return TrustError(f"{start}: its certificate is not trusted: {cause.verify_message}")
+        if isinstance(root, TimeoutError):
+            return OverdueError(f"{start}: no answer in time")
+        if any(isinstance(cause, exceptions.NewConnectionError) for cause in causes):
+            return UnreachableError(f"{start}: {_describe(root)}")
+        return ApiError(f"{start}: {_describe(root)}")
+
+
+def _configuration(access: Access) -> Configuration:
+    """Certificates stay out of it, because the package's loader would write them to temporary files."""
+    credential = access.credential
+    cluster = {
+        "server": without_userinfo(access.server),
+        "insecure-skip-tls-verify": access.insecure,
+        "tls-server-name": access.server_name,
+    }
+    user = {"token": credential.token, "username": credential.username, "password": credential.password}
+    if not credential.username:
+        del user["username"]
+    flat = {
+        "current-context": "flat",
+        "contexts": [{"name": "flat", "context": {"cluster": "flat", "user": "flat"}}],
+        "clusters": [{"name": "flat", "cluster": {key: value for key, value in cluster.items() if value}}],
+        "users": [{"name": "flat", "user": user}],
+    }
+    # Empty proxy settings keep the package from reading the environment by its own rules.
+    configuration = Configuration(proxy="", no_proxy="", retries=False, connection_pool_maxsize=1)
+    KubeConfigLoader(flat).load_and_set(configuration)
+    configuration.keep_alive = True
+    _set_proxy(configuration, access)
+    return configuration
+
+
+def _set_proxy(configuration: Configuration, access: Access) -> None:
+    if (proxy := access.proxy) is None:
+        return
+    if proxy.scheme.startswith("socks"):
+        configuration.proxy = f"socks5h://{proxy.netloc}"  # as in Go, the proxy resolves the name
+        return
+    configuration.proxy = without_userinfo(proxy)
+    if proxy.username:
+        login = f"{unquote(proxy.username, 'latin-1')}:{unquote(proxy.password or '', 'latin-1')}"
+        configuration.proxy_headers = urllib3.make_headers(proxy_basic_auth=login)
+    if proxy.scheme == "https":
+        configuration.proxy_ssl_context = tls.context_for(access)
+
+
+def _headers(access: Access, configuration: Configuration) -> urllib3.HTTPHeaderDict:
+    headers = urllib3.HTTPHeaderDict({"Accept": JSON, "User-Agent": f"kubeletdnat/{__version__}"})
+    if authorization := configuration.get_api_key_with_prefix("BearerToken"):
+        headers["Authorization"] = authorization
+    headers.extend(access.impersonation)
+    return headers
+
+
+def _intercept_sockets(pool: Any, adopt: Callable[[socket.socket], None]) -> None:
+    """Show `adopt` each socket of the pool before it is used. urllib3 has no public way to."""
+    connection_class = pool.ConnectionCls
+
+    def connection(**options: Any) -> Any:
+        made = connection_class(**options)
+
+        def dial() -> socket.socket:
+            connected: socket.socket = connection_class._new_conn(made)
+            adopt(connected)
+            return connected
+
+        made._new_conn = dial
+        return made
+
+    pool.ConnectionCls = connection
+
+
+def _read_body(response: urllib3.BaseHTTPResponse, limit: int, request: Request) -> bytearray:
+    body = bytearray()
+    while len(body) <= limit:
+        if not (chunk := response.read(_READ_SIZE)):
+            return body
+        body += chunk
+    raise GarbledError(f"cannot {request.action}: the answer is larger than {limit >> 20} MiB")
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error and those behind it: the package wraps urllib3's, which wraps the socket's."""
+    causes = [error]
+    while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
+        causes.append(cause)
+    return causes
+
+
+def _describe(root: BaseException) -> str:
+    if isinstance(root, ssl.SSLError):
+        return f"TLS failed: {root.reason or root.strerror}"
+    if isinstance(root, OSError):
+        return one_line(root.strerror or str(root))
+    # The text of anything else may quote a header.
+    return "the answer broke off, or is not HTTP"

@@ -1,0 +1,375 @@
+"""List a resource, then follow it: client-go's reflector, cut down to slim values and real differences."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, NoReturn, Protocol, TypeVar
+
+import msgspec
+
+from kubeletdnat.cluster.backoff import Backoff
+from kubeletdnat.cluster.decode import UNDECODABLE, decode_node
+from kubeletdnat.cluster.failures import (
+    GarbledError,
+    OverdueError,
+    StaleVersionError,
+    may_pass,
+    one_line,
+    refusal,
+)
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.cluster.request import Request
+from kubeletdnat.cluster.stream import Event, EventParser
+from kubeletdnat.errors import ApiError
+
+if TYPE_CHECKING:
+    from kubeletdnat.cluster.client import Client
+
+PAGE_SIZE = 250
+PAGE_TIMEOUT = 65.0  # the server's own limit is a minute
+MAX_PAGES = 10_000
+_SLACK = 60.0  # in a promise to be back: for a credential plugin, and for a CPU that is throttled
+_SHORT_WATCH = 1.0
+_STEADY_WATCH = 10.0
+_REFUSALS_BEFORE_LIST = 3
+
+log = logging.getLogger(__name__)
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+T = TypeVar("T", bound=Named)
+
+
+@dataclass(frozen=True)
+class Resource(Generic[T]):
+    plural: str
+    path: str
+    decode: Callable[[msgspec.Raw], tuple[str, T]]  # the resource version and the value, or ValueError
+    selector: str = ""
+
+    def request(self, query: dict[str, str | int]) -> Request:
+        query = {**query, "labelSelector": self.selector}
+        return Request("GET", self.path, {key: value for key, value in query.items() if value})
+
+
+def nodes(selector: str = "") -> Resource[Node]:
+    return Resource("nodes", "/api/v1/nodes", decode_node, selector)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str | None = msgspec.field(default=None, name="continue")
+    remaining_item_count: int | None = None
+
+
+class _Versioned(msgspec.Struct):
+    metadata: _Metadata
+
+
+class _Page(_Versioned):
+    items: list[msgspec.Raw] | None  # required, so that no other object is read as an empty list
+
+
+def list_all(
+    client: Client,
+    resource: Resource[T],
+    timeout: float,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> dict[str, T]:
+    """One consistent list by name, tried until `timeout`. A timeout of 0 means one attempt."""
+    report = progress or (lambda _count, _total: None)
+    if timeout <= 0:
+        return _list(client, resource, math.inf, report)[1]
+    deadline = time.monotonic() + timeout
+    backoff = Backoff()
+    cause: ApiError | None = None
+    while cause is None or time.monotonic() < deadline:
+        try:
+            return _list(client, resource, deadline, report)[1]
+        except ApiError as error:
+            if not may_pass(error):
+                raise
+            if cause is None or not isinstance(error, OverdueError):  # our own deadline explains less
+                cause = error
+            log.debug("list failed", extra={"fields": {"resource": resource.plural, "error": str(error)}})
+            time.sleep(max(0.0, min(backoff.after(error), deadline - time.monotonic())))
+    raise ApiError(f"gave up after {timeout:g}s: {cause}", status=cause.status)
+
+
+def _list(
+    client: Client, resource: Resource[T], deadline: float, progress: Callable[[int, int | None], None]
+) -> tuple[str, dict[str, T]]:
+    """Names no version, so that the answer is current even from a replica that lags or a restored etcd."""
+    found: dict[str, T] = {}
+    token = ""
+    with client.session() as session:
+        for _ in range(MAX_PAGES):
+            request = resource.request({"limit": PAGE_SIZE, "continue": token})
+            timeout = min(PAGE_TIMEOUT, deadline - time.monotonic())
+            page = _read_page(session.fetch(request, timeout), resource, found)
+            remaining = page.remaining_item_count if page.next_page else 0
+            progress(len(found), None if remaining is None else len(found) + remaining)
+            if not page.next_page:
+                return page.resource_version, found
+            if page.next_page == token:
+                break
+            token = page.next_page
+    raise GarbledError(f"cannot list {resource.plural}: the pages do not end")
+
+
+def _read_page(body: bytearray, resource: Resource[T], found: dict[str, T]) -> _Metadata:
+    """Add a page's items to `found`. Nothing that is kept refers to `body`."""
+    try:
+        page = msgspec.json.decode(body, type=_Page)
+    except UNDECODABLE as error:
+        cause = one_line(str(error))
+        raise GarbledError(f"cannot list {resource.plural}: the answer is not a list: {cause}") from None
+    if not page.metadata.resource_version:
+        raise GarbledError(f"cannot list {resource.plural}: the answer has no resource version")
+    for item in page.items or ():
+        try:
+            _, value = resource.decode(item)
+        except ValueError:
+            log.debug("passed over an object without a name", extra={"fields": {"resource": resource.plural}})
+        else:
+            found[value.name] = value
+    return page.metadata
+
+
+class Watch(Generic[T]):
+    """Keeps the last value of each object and delivers what differs: a new value, or None for one deleted.
+
+    Every complete list is delivered, even if nothing differs. `alive(seconds)` is a promise to call it
+    again within that time.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        resource: Resource[T],
+        deliver: Callable[[dict[str, T | None]], None],
+        *,
+        silence: float = 90,
+        relist_period: float = 3600,
+        on_contact: Callable[[], None],
+        on_failure: Callable[[str], None],
+        alive: Callable[[float], None],
+    ) -> None:
+        self._client = client
+        self._resource = resource
+        self._deliver = deliver
+        self._silence = silence
+        self._relist_period = relist_period
+        self._on_contact = on_contact
+        self._on_failure = on_failure
+        self._alive = alive
+        self._known: dict[str, T] = {}
+        self._version = ""
+        self._list_due = -math.inf
+        self._refusals = 0
+        self._backoff = Backoff()
+        self._outage = _OutageLog(resource.plural)
+
+    def run(self) -> NoReturn:
+        while True:
+            pause = self.step()
+            if pause:
+                self._alive(pause + _SLACK)
+                time.sleep(pause)
+
+    def step(self) -> float:
+        """One list or one watch, whichever is due. Returns the seconds to wait before the next."""
+        return self._try_list() if time.monotonic() >= self._list_due else self._try_watch()
+
+    def _try_list(self) -> float:
+        def page_done(_count: int, _total: int | None) -> None:
+            self._on_contact()
+            self._alive(PAGE_TIMEOUT + _SLACK)
+
+        self._alive(PAGE_TIMEOUT + _SLACK)
+        try:
+            version, found = _list(self._client, self._resource, math.inf, page_done)
+        except ApiError as error:
+            self._report("list", error)
+            return self._backoff.after(error)
+        changes: dict[str, T | None] = dict.fromkeys(self._known.keys() - found.keys())
+        changes.update((name, value) for name, value in found.items() if self._known.get(name) != value)
+        self._deliver(changes)
+        for name, value in changes.items():  # equal values stay the objects that the receiver holds too
+            self._remember(name, value)
+        self._version, self._refusals = version, 0
+        # A restored etcd goes back in time without any error. Only a list shows it.
+        self._list_due = time.monotonic() + self._relist_period * random.uniform(0.9, 1.1)
+        self._outage.ended("list")
+        return 0.0
+
+    def _try_watch(self) -> float:
+        began, version = time.monotonic(), self._version
+        try:
+            self._follow()
+            if self._version == version and time.monotonic() < min(began + _SHORT_WATCH, self._list_due):
+                raise ApiError(f"the watch of {self._resource.plural} ended at once, with nothing new")
+        except ApiError as error:
+            if time.monotonic() - began >= _STEADY_WATCH:
+                self._start_afresh()
+            return self._recover(error, advanced=self._version != version)
+        self._start_afresh()
+        return 0.0
+
+    def _start_afresh(self) -> None:
+        self._backoff.reset()
+        self._refusals = 0
+
+    def _recover(self, error: ApiError, *, advanced: bool) -> float:
+        if isinstance(error, StaleVersionError):  # routine after a compaction or a restart
+            log.info(
+                "listing again", extra={"fields": {"resource": self._resource.plural, "cause": str(error)}}
+            )
+        else:
+            self._report("watch", error)
+        self._refusals += _is_refusal(error)
+        # Where watches are turned down but lists are not, listing keeps the rules right, if slowly.
+        if _loses_our_place(error) or self._refusals >= _REFUSALS_BEFORE_LIST:
+            self._list_due = -math.inf
+        elif advanced and error.status is None:  # the server works, and only this connection did not
+            self._start_afresh()
+            return 0.0
+        return self._backoff.after(error)
+
+    def _follow(self) -> None:
+        """Apply the events of one watch, until the server ends it or a list is due."""
+        parser = EventParser()
+        promise = self._silence + _SLACK
+        self._alive(promise)
+        with self._client.session() as session:
+            chunks = session.stream(self._watch_request(), self._silence)
+            self._on_contact()
+            self._alive(promise)
+            last_event = time.monotonic()
+            for chunk in chunks:
+                any_event = self._apply(parser.feed(chunk))
+                self._on_contact()
+                self._alive(promise)
+                now = time.monotonic()
+                if any_event:
+                    last_event = now
+                elif now - last_event > self._silence:
+                    raise OverdueError(f"the watch of {self._resource.plural} drips, and no event completes")
+                if now >= self._list_due:
+                    return
+        if parser.inside_event:
+            raise ApiError(f"the watch of {self._resource.plural} ended inside an event")
+        self._outage.ended("watch")
+
+    def _watch_request(self) -> Request:
+        # A server with nothing new may send no bookmark either. Asked to hang up before our patience
+        # ends, a healthy one is never silent for that long.
+        seconds = min(self._silence * random.uniform(0.7, 0.85), self._list_due - time.monotonic() + 1)
+        return self._resource.request(
+            {
+                "watch": "true",
+                "resourceVersion": self._version,
+                "allowWatchBookmarks": "true",
+                "timeoutSeconds": max(1, int(seconds)),
+            }
+        )
+
+    def _apply(self, events: Iterable[Event]) -> bool:
+        """Deliver what the events change, even if an error follows them. Returns whether there were any."""
+        changes: dict[str, T | None] = {}
+        any_event = False
+        try:
+            for event in events:
+                self._version = self._note(event, changes) or self._version
+                any_event = True
+        finally:
+            if changes:
+                self._deliver(changes)
+        if any_event:
+            self._outage.ended("watch")
+        return any_event
+
+    def _note(self, event: Event, changes: dict[str, T | None]) -> str:
+        """Add an event's effect, if it has any, to `changes`. Returns its resource version."""
+        if event.type == "ERROR":
+            raise refusal(f"watch {self._resource.plural}", bytes(event.object))
+        if event.type == "BOOKMARK":
+            return _version_of(event.object)
+        try:
+            version, value = self._resource.decode(event.object)
+        except ValueError:  # without a name it stands for nothing that we know
+            return _version_of(event.object)
+        current = None if event.type == "DELETED" else value
+        if self._known.get(value.name) != current:
+            changes[value.name] = current
+            self._remember(value.name, current)
+        return version
+
+    def _remember(self, name: str, value: T | None) -> None:
+        if value is None:
+            del self._known[name]
+        else:
+            self._known[name] = value
+
+    def _report(self, step: str, error: ApiError) -> None:
+        self._outage.failed(step, error)
+        self._on_failure(step)
+
+
+def _loses_our_place(error: ApiError) -> bool:
+    return isinstance(error, StaleVersionError | GarbledError)
+
+
+def _is_refusal(error: ApiError) -> bool:
+    """429 is left out: a list is the last thing that a busy server needs."""
+    return error.status not in (None, 429)
+
+
+def _version_of(raw: msgspec.Raw) -> str:
+    try:
+        return msgspec.json.decode(raw, type=_Versioned).metadata.resource_version
+    except UNDECODABLE:
+        return ""
+
+
+class _OutageLog:
+    """Says each different failure once a minute, and at most a few of them; and says when they are over."""
+
+    _WINDOW = 60.0
+    _MOST = 5
+
+    def __init__(self, plural: str) -> None:
+        self._plural = plural
+        self._said: set[str] = set()
+        self._window_ends = -math.inf
+        self._failures = 0
+        self._open_step = ""
+
+    def failed(self, step: str, error: ApiError) -> None:
+        self._failures += 1
+        if time.monotonic() >= self._window_ends:
+            self._said.clear()
+            self._window_ends = time.monotonic() + self._WINDOW
+        if str(error) not in self._said and len(self._said) < self._MOST:
+            self._said.add(str(error))
+            self._open_step = step
+            fields = {"resource": self._plural, "error": str(error), "failures": self._failures}
+            log.warning("%s failed; trying again", step, extra={"fields": fields})
+
+    def ended(self, step: str) -> None:
+        if step == self._open_step:
+            log.info(
+                "%s works again",
+                step,
+                extra={"fields": {"resource": self._plural, "failures": self._failures}},
+            )
+            self._open_step, self._failures = "", 0
