@@ -1,0 +1,19 @@
+"""Installs Kubernetes, etcd and kustomize from conda-forge into the directory given as the argument."""
+
+import asyncio
+import os
+import sys
+
+import rattler
+
+PACKAGES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "etcd", "kustomize"]
+
+
+async def install(directory: str) -> None:
+    records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, directory, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    print(f"Installing from conda-forge into {sys.argv[1]}: {', '.join(PACKAGES)}", flush=True)
+    asyncio.run(install(os.path.abspath(sys.argv[1])))

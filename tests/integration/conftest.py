@@ -1,0 +1,84 @@
+"""Fixtures for tests in the lab. docs/lab.md describes them."""
+
+import pytest
+
+from tests.lab import ACCESS_V4, BACKENDS, ApiServer, Lab, Topology
+
+
+@pytest.fixture
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def host(lab, request):
+    """One bare host. It can reach the test's API server, if the test has one."""
+    host = lab.host("host")
+    if api := _api_of(request):
+        api.connect(host)
+    return host
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_api():
+    with Lab() as lab:
+        yield ApiServer(lab.host("shared-api"))
+
+
+@pytest.fixture
+def api(shared_api):
+    """This worker's API server, with no Nodes."""
+    shared_api.reset()
+    return shared_api
+
+
+@pytest.fixture
+def private_api(lab):
+    """An API server of the test's own, to stop or to damage. It costs seconds."""
+    return ApiServer(lab.host("api"))
+
+
+@pytest.fixture
+def topology(lab, request):
+    """The standard network with a bare gateway, joined to the test's API server if it has one."""
+    return Topology(lab, _api_of(request))
+
+
+@pytest.fixture
+def pod(topology):
+    """The control-plane pod, with the old gateway at the tunnel's far end."""
+    topology.use_old_gateway()
+    return topology.control_plane
+
+
+@pytest.fixture
+def flags(request):
+    """The least that the product needs: an access network, and a kubeconfig that can only read Nodes."""
+    api = _api_of(request)
+    return ["--kubeconfig", str(api.kubeconfig()), "--node-access-network", ACCESS_V4]
+
+
+def _api_of(request):
+    if "private_api" in request.fixturenames:
+        return request.getfixturevalue("private_api")
+    if "api" in request.fixturenames or "flags" in request.fixturenames:
+        return request.getfixturevalue("api")
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Shows the end of each process's log under a failure."""
+    report = yield
+    if report.failed:
+        for process in (process for lab in Lab.open for process in lab.processes()):
+            ours = "kubeletdnat" in process.name
+            if tail := process.tail(60 if ours else 8):
+                report.sections.append((f"{process.name} (pid {process.pid})", tail))
+    return report

@@ -1,0 +1,221 @@
+"""One machine, or one pod: a network namespace with its own /run and its own processes."""
+
+import os
+import shlex
+import socket
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from . import netfilter
+from .addresses import KUBELET_PORT
+from .listeners import Answer, Stream
+from .namespaces import Namespaces
+from .process import Process
+from .product import Sidecar
+from .programs import PATH, SCRIPTS, LabError, find
+
+Argument = str | int | Path
+Environment = Mapping[str, Argument]
+
+_MOUNTS = "mount -n -t tmpfs -o mode=755 tmpfs /run\nmount -n -t sysfs sysfs /sys"
+# A new namespace inherits these settings from the machine.
+_NETWORK = """
+for setting in ip_forward conf/all/rp_filter conf/default/rp_filter; do
+    echo 0 > /proc/sys/net/ipv4/$setting
+done
+ip link set lo up
+"""
+
+
+class Host:
+    """Made by `Lab.host`. It starts with a loopback interface and no other."""
+
+    def __init__(
+        self, name: str, directory: Path, *, network_of: "Host | None" = None, mounts: str = _MOUNTS
+    ) -> None:
+        self.name = name
+        self.directory = directory
+        self.processes: list[Process] = []
+        self._bin = directory / "bin"
+        self._bin.mkdir(parents=True)
+        self._path = f"{self._bin}{os.pathsep}{PATH}"
+        self._legacy_writes = directory / "legacy-writes"
+        self._legacy_writes.touch()
+        for tool, script in netfilter.legacy_wrappers(self._legacy_writes):
+            self.shim(tool, script)
+        setup = f"{mounts}\nhostname {shlex.quote(name)}\n{'' if network_of else _NETWORK}"
+        self.namespaces = Namespaces(setup, network_of.namespaces if network_of else None)
+
+    def __repr__(self) -> str:
+        return f"<Host {self.name}>"
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        self.namespaces.close()
+
+    # Programs
+
+    def run(
+        self,
+        *argv: Argument,
+        input: str | bytes | None = None,
+        check: bool = True,
+        env: Environment | None = None,
+        timeout: float = 60,
+        cwd: Path | None = None,
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a program to its end. Bytes of output that are not UTF-8 come back as surrogates."""
+        __tracebackhide__ = True
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        with self._popen(argv, env, cwd, **pipes) as popen:
+            try:
+                output = popen.communicate(None if input is None else os.fsencode(input), timeout)
+            finally:
+                popen.kill()
+                popen.wait()
+        words = [str(word) for word in argv]
+        result = subprocess.CompletedProcess(words, popen.returncode, *map(os.fsdecode, output))
+        if check and result.returncode != 0:
+            said = (result.stderr or result.stdout)[-4000:]
+            raise LabError(f"{self.name}: `{shlex.join(words)}` exited with {result.returncode}:\n{said}")
+        return result
+
+    def sh(self, script: str) -> str:
+        """Runs a shell script that stops at its first failure, and gives its output."""
+        return self.run("sh", "-ec", script).stdout
+
+    def spawn(
+        self,
+        *argv: Argument,
+        env: Environment | None = None,
+        name: str | None = None,
+        cwd: Path | None = None,
+    ) -> Process:
+        name = name or Path(str(argv[0])).name
+        log = self.directory / f"{len(self.processes)}-{name}.log"
+        with log.open("ab") as file:
+            popen = self._popen(argv, env, cwd, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        self.processes.append(Process(f"{self.name}/{name}", popen, log))
+        return self.processes[-1]
+
+    def shim(self, name: str, script: str) -> Path:
+        """Puts a shell script first on this host's PATH. Unlink the result to take it away."""
+        draft = self._bin / f".{name}"
+        draft.write_text(f"#!/bin/sh\n{script}\n")
+        draft.chmod(0o755)
+        return draft.replace(self._bin / name)
+
+    def file(self, path: str) -> Path:
+        """A path by which we can reach one of the host's own files, such as those in its /run."""
+        return Path(f"/proc/{self.namespaces.pid}/root{path}")
+
+    def _popen(
+        self, argv: tuple[Argument, ...], env: Environment | None, cwd: Path | None, **streams: object
+    ) -> subprocess.Popen:
+        # Nothing is inherited: the user's KUBECONFIG and proxies must not reach the lab.
+        variables = {"PATH": self._path, "HOME": self.directory, "LANG": "C.UTF-8", **(env or {})}
+        return self.namespaces.popen(
+            [str(word) for word in argv],
+            cwd or self.directory,
+            env={name: str(value) for name, value in variables.items()},
+            **streams,
+        )
+
+    # The product
+
+    def kubeletdnat(self, *args: Argument, **options: object) -> subprocess.CompletedProcess[str]:
+        """Runs one command of the product, with the options of `run`."""
+        __tracebackhide__ = True
+        return self.run(SCRIPTS / "kubeletdnat", *args, **options)
+
+    def sidecar(self, *args: Argument, env: Environment | None = None, port: int = 8090) -> Sidecar:
+        """Starts `kubeletdnat run`. `port` is where the arguments make it serve its metrics."""
+        return Sidecar(self, self.spawn(SCRIPTS / "kubeletdnat", "run", *args, env=env), port)
+
+    def controller(self, *args: Argument, env: Environment | None = None, port: int = 8090) -> Sidecar:
+        """Starts `kubeletdnat-controller`."""
+        return Sidecar(self, self.spawn(SCRIPTS / "kubeletdnat-controller", *args, env=env), port)
+
+    # The network
+
+    @contextmanager
+    def enter(self) -> Iterator["Host"]:
+        """Puts the calling thread, and the threads and programs that it starts, on this host's network.
+
+        Meanwhile the whole process has the host's PATH and xtables lock. To open a socket from several
+        threads at once, use `socket` or `dial`.
+        """
+        lock = str(self.file("/run/xtables.lock"))
+        with mock.patch.dict(os.environ, PATH=self._path, XTABLES_LOCKFILE=lock), self.namespaces.network():
+            yield self
+
+    def ip(self, commands: str) -> str:
+        """Runs `ip` commands, one to a line, in one process."""
+        # From our PID namespace, where `netns PID` can name another host.
+        with self.namespaces.network():
+            result = subprocess.run(
+                [find("ip"), "-batch", "-"], input=commands + "\n", capture_output=True, text=True, timeout=60
+            )
+        if result.returncode != 0:
+            raise LabError(f"{self.name}: ip: {result.stderr}{commands}")
+        return result.stdout
+
+    def nft(self, script: str) -> str:
+        return self.run("nft", "-f", "-", input=script).stdout
+
+    def sysctl(self, name: str, value: Argument | None = None) -> str:
+        """Gives one of the host's `net.*` settings, after setting it if there is a value."""
+        if not name.startswith("net."):
+            raise LabError(f"{name} would belong to the whole machine")
+        path = Path("/proc/sys", *name.split("."))
+        with self.namespaces.network():
+            if value is not None:
+                path.write_text(str(value))
+            return path.read_text().strip()
+
+    def forward(self, on: bool = True) -> None:
+        self.sysctl("net.ipv4.ip_forward", int(on))
+        self.sysctl("net.ipv6.conf.all.forwarding", int(on))
+
+    def socket(self, *args: int) -> socket.socket:
+        with self.namespaces.network():
+            return socket.socket(*args)
+
+    def dial(self, address: str, port: int, timeout: float | None = 10) -> "socket.socket":
+        with self.namespaces.network():
+            return socket.create_connection((address, port), timeout)
+
+    def stream(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Stream:
+        """A connection to a listener that stays open. The timeout is for the handshake alone."""
+        return Stream(self.dial(address, port, timeout))
+
+    def call(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Answer | None:
+        """What the listener saw of a new connection, or None if none was made."""
+        try:
+            with self.stream(address, port, timeout) as stream:
+                return stream.answer
+        except OSError:
+            return None
+
+    def ask(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> str | None:
+        """The name that answers a new connection, or None."""
+        answer = self.call(address, port, timeout)
+        return answer.name if answer else None
+
+    # Netfilter
+
+    def netfilter(self) -> dict[str, str]:
+        """What each backend holds, without counters or the lab's own tables. Empty backends are left out."""
+        return netfilter.dump(self)
+
+    def generation(self) -> int:
+        """The kernel's count of nftables commits here, which includes those of iptables-nft."""
+        return netfilter.generation(self)
+
+    def writes(self) -> int:
+        """A number that rises by one with each write to any backend, whoever makes it."""
+        return self.generation() + len(self._legacy_writes.read_bytes().splitlines())

@@ -1,0 +1,82 @@
+"""Anonymous namespaces that last as long as a pipe from this process stays open."""
+
+import ctypes
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from .programs import PATH, LabError, find
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Namespaces:
+    """Network, mount, UTS and PID namespaces, prepared by a shell script.
+
+    Their first process waits on the pipe. However we end, SIGKILL included, the pipe closes, that process
+    exits, and the kernel kills all the others.
+    """
+
+    def __init__(self, setup: str, network_of: "Namespaces | None" = None) -> None:
+        unshare = [find("unshare"), "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        if network_of:
+            unshare = [find("nsenter"), f"--target={network_of.pid}", "--net", *unshare]
+        else:
+            unshare.append("--net")
+        # The shell stays behind `cat` because a waiting shell reaps orphans.
+        self._holder = subprocess.Popen(
+            [*unshare, "sh", "-ec", f"{setup}\necho ready; cat; exit"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={"PATH": PATH},
+            start_new_session=True,
+            text=True,
+        )
+        self.pid = self._holder.pid
+        said = self._holder.stdout.readline()
+        if said != "ready\n":
+            said += self._holder.communicate(timeout=10)[0]
+            raise LabError(f"cannot make a host (the lab needs root or `unshare -Urnm`): {said.strip()}")
+
+    @contextmanager
+    def network(self) -> Iterator[None]:
+        """Moves the calling thread into the network namespace, and back."""
+        with open("/proc/thread-self/ns/net", "rb") as home:
+            self._join("net")
+            try:
+                yield
+            finally:
+                _setns(home.fileno())
+
+    def popen(self, argv: Sequence[str], cwd: os.PathLike[str] | str, **options: Any) -> subprocess.Popen:
+        """Starts a program in all the namespaces, as our direct child."""
+        nsenter = [find("nsenter"), f"--target={self.pid}", "--net", "--mount", "--uts", f"--wdns={cwd}"]
+
+        def start() -> subprocess.Popen:
+            # `nsenter --pid` would fork, and hide the program's pid and signals behind its own.
+            self._join("pid_for_children")
+            return subprocess.Popen([*nsenter, "--", *argv], start_new_session=True, **options)
+
+        # In a user namespace a thread cannot return to its PID namespace, so a disposable one goes.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(start).result()
+
+    def close(self) -> None:
+        """Kills whatever is still inside. Our own children there must have been reaped."""
+        if self._holder.returncode is None:
+            self._holder.communicate(timeout=30)
+
+    def _join(self, kind: str) -> None:
+        if self._holder.returncode is not None:
+            raise LabError("this host has been closed")
+        with open(f"/proc/{self.pid}/ns/{kind}", "rb") as namespace:
+            _setns(namespace.fileno())
+
+
+def _setns(descriptor: int) -> None:
+    if _libc.setns(descriptor, 0) != 0:
+        raise OSError(ctypes.get_errno(), f"setns: {os.strerror(ctypes.get_errno())}")

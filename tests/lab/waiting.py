@@ -1,0 +1,46 @@
+"""Bounded waits that say what they were waiting for."""
+
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_ANYTHING_TRUE: Any = object()
+
+
+def eventually(probe: Callable[[], T], timeout: float = 10, *, equals: Any = _ANYTHING_TRUE) -> T:
+    """Calls `probe` until it gives a true value, or the value `equals`, and returns that value."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + timeout
+    pause = 0.005
+    while True:
+        late = time.monotonic() > deadline
+        value = probe()
+        if value if equals is _ANYTHING_TRUE else value == equals:
+            return value
+        if late:
+            wanted = "" if equals is _ANYTHING_TRUE else f", not {equals!r}"
+            raise AssertionError(f"after {timeout} s, `{_describe(probe)}` still gives {value!r}{wanted}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+
+
+def consistently(probe: Callable[[], object], duration: float = 1) -> None:
+    """Fails as soon as `probe` gives a false value within `duration` seconds."""
+    __tracebackhide__ = True
+    start = time.monotonic()
+    while True:
+        elapsed = time.monotonic() - start
+        if not (value := probe()):
+            raise AssertionError(f"after {elapsed:.2f} s, `{_describe(probe)}` gave {value!r}")
+        if elapsed > duration:
+            return
+        time.sleep(0.02)
+
+
+def _describe(probe: Callable[[], object]) -> str:
+    try:
+        return " ".join(inspect.getsource(probe).split())
+    except (OSError, TypeError):
+        return repr(probe)
