@@ -18,7 +18,12 @@ from kubeletdnat.errors import InputError
 
 __all__ = ["read_nodes"]
 
-_KUBECTL_TABLE = re.compile(rb"\s*NAME +STATUS ")
+# Common mistakes, by how the file opens. The YAML parser's complaint about them would not help.
+_MISTAKES = {
+    rb"NAME +STATUS |Name: +\S+\nRoles:": "is kubectl's text for people; use `kubectl get nodes -o json`",
+    rb"```": "opens with a Markdown fence; remove the lines with ```",
+    rb"(\{\s*+)?/[/*]": "opens with a comment, which JSON does not allow",
+}
 
 
 def read_nodes(path: str, selector: Selector | None = None) -> list[Node]:
@@ -37,8 +42,9 @@ def read_nodes(path: str, selector: Selector | None = None) -> list[Node]:
 def _documents(text: bytes) -> Sequence[msgspec.Raw]:
     if json_documents.is_json(text):
         return json_documents.split(text)
-    if _KUBECTL_TABLE.match(text):
-        raise InputError("is kubectl's table; use `kubectl get nodes -o json`")
+    for opening, cause in _MISTAKES.items():
+        if re.match(rb"\s*+(?:%b)" % opening, text):
+            raise InputError(cause)
     # Imported here, so that a process that reads no YAML does not pay for the parser.
     from kubeletdnat.cluster.files import yaml_documents
 

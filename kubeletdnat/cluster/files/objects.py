@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from typing import TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
-from kubeletdnat.cluster.decode import decode_node
+from kubeletdnat.cluster.files.spelling import decode_rewritten
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.cluster.selector import Selector
 from kubeletdnat.errors import InputError
@@ -18,6 +17,7 @@ Place = tuple[str, ...]  # such as ("document 2", "item 7")
 
 _OUR_KINDS = ("Node", "NodeList", "List")
 _NODE_STATUS_FIELDS = {"addresses", "daemonEndpoints", "nodeInfo"}
+_GROUP_VERSION = re.compile(r"[-a-z0-9.]+/v[a-z0-9]+")
 # Only text of these shapes is ever quoted in a message.
 _KIND = re.compile(r"[A-Z][A-Za-z0-9]{0,62}")
 _NODE_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
@@ -108,13 +108,16 @@ def _kind(found: _Object, implied: str, place: Place) -> str:
         if not _looks_like_node(found):
             raise _refusal(place, "has no `kind`, and does not look like a Node")
         return "Node"
+    in_another_group = bool(_GROUP_VERSION.fullmatch(found.api_version or ""))
     if kind in _OUR_KINDS:
         # Longhorn and OpenShift each have a Node of their own.
-        return kind if found.api_version in (None, "", "v1") else f"{kind} of another API group"
+        return f"{kind} of another API group" if in_another_group else kind
     if any(ours.startswith(kind) for ours in _OUR_KINDS):
         raise _refusal(place, "the `kind` is half there, so it looks cut short")
-    if not _KIND.fullmatch(kind):
-        raise _refusal(place, "the `kind` is not the name of a kind, such as Node or List")
+    # Passing over a misspelt Node would drop its rules without a word.
+    misspelt = kind.lower() in map(str.lower, _OUR_KINDS) or _looks_like_node(found)
+    if not _KIND.fullmatch(kind) or (misspelt and not in_another_group):
+        raise _refusal(place, "the `kind` is misspelt; expected Node, NodeList or List")
     return kind
 
 
@@ -131,21 +134,9 @@ def _looks_like_node(found: _Object) -> bool:
 
 def _node(raw: Raw, place: Place) -> Node:
     try:
-        _, node = decode_node(raw)
+        return decode_rewritten(raw)
     except ValueError:
         raise _refusal(place, "the Node has no metadata.name") from None
-    try:
-        return msgspec.structs.replace(node, created=_api_time(node.created)) if node.created else node
-    except (ValueError, OverflowError):
-        return Node(node.name, defect="Expected an RFC 3339 time - at `$.metadata.creationTimestamp`")
-
-
-def _api_time(text: str) -> str:
-    """Ages are compared as text, so every time must be spelled as the API spells it."""
-    time = datetime.fromisoformat(text.upper())
-    if time.tzinfo:  # YAML says that a time with no zone is in UTC
-        time = time.astimezone(UTC).replace(tzinfo=None)
-    return time.isoformat(timespec="seconds") + "Z"
 
 
 def _labels(raw: Raw, place: Place) -> dict[str, str]:

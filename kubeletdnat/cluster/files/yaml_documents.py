@@ -2,10 +2,9 @@
 
 We build values from libyaml's events because a stock loader has no limits, holds the whole list as
 objects, and guesses types: to it `1e3`, `True` and `2001:0:0:0:0:0:0:1` may be anything but text.
-Here every scalar is text or null, and only the kubelet's port becomes a number.
+Here every scalar is text or null.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from kubeletdnat.cluster.files.text import place
 from kubeletdnat.errors import InputError
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_DECIMAL = re.compile(r"0|[-+]?[1-9][0-9]{0,17}")  # 010 is octal to some readers, so it stays text
 _BULKY = frozenset({"images", "managedFields"})  # most of a Node's bytes
 
 
@@ -26,6 +24,8 @@ def convert(text: bytes) -> list[msgspec.Raw]:
     try:
         return list(_Builder(text).documents())
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # looking ahead, libyaml met its own limit first
+            raise _refusal(error.problem_mark, limits.TOO_DEEP) from None
         # libyaml's problems are fixed phrases, which quote nothing.
         raise _refusal(error.problem_mark, f"bad YAML: {error.problem}") from None
     except yaml.reader.ReaderError as error:
@@ -145,16 +145,11 @@ class _Builder:
 
 
 def _field(key: str, value: Any) -> Any:
-    """The value as the API would have written it. An anchor may share it, so it is never changed in place."""
     if type(value) is list:
         if key in _BULKY:
             return None
         if key == "conditions":
             return [_condition(entry) for entry in value]
-    elif type(value) is dict and key == "kubeletEndpoint":
-        port = value.get("Port")
-        if type(port) is str and _DECIMAL.fullmatch(port):
-            return value | {"Port": int(port)}
     return value
 
 
