@@ -1,4 +1,8 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+from tests.lab.kubelet import is_real_root
 
 # The same examples on every run, and no deadlines, which a busy machine would miss.
 settings.register_profile(
@@ -8,7 +12,25 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile("quick")
 
 
+MARKERS = [
+    "kubelet: runs a real kubelet or builds an image, and so needs real root",
+    "online: installs from a package registry, and so runs on the machine's own network",
+]
+# In CI they run regardless, and fail.
+WITHOUT_KUBELET = not is_real_root() and os.environ.get("CI") != "true"
+
+
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "kubelet: runs a real kubelet or builds an image, and so needs real root"
-    )
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_collection_modifyitems(config, items):
+    if WITHOUT_KUBELET:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("kubelet")])
+        items[:] = [item for item in items if not item.get_closest_marker("kubelet")]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if WITHOUT_KUBELET:
+        terminalreporter.line("Tests with a real kubelet were left out: they need root or sudo.", yellow=True)

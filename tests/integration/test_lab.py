@@ -14,8 +14,10 @@ from tests.lab import (
     ACCESS_V4,
     Answer,
     ApiError,
+    Cluster,
     Kubermatic,
     LabError,
+    OpenVpn,
     Switch,
     Topology,
     eventually,
@@ -285,3 +287,56 @@ def test_an_api_server_can_lose_its_history_and_its_newest_data(private_api):
     assert [item["metadata"]["name"] for item in api.list_nodes()] == ["old"]
     with pytest.raises(ApiError, match="410"):
         api.request("GET", f"/api/v1/nodes?resourceVersion={old}&resourceVersionMatch=Exact")
+
+
+def test_openvpn_carries_both_families_and_can_be_restarted(lab):
+    topology = Topology(lab, tunnel=OpenVpn, push_routes=True)
+    topology.use_old_gateway()
+    topology.serve("worker", V4[0], V6[0])
+    tunnel, pod = topology.tunnel, topology.control_plane
+    for access in (V4[1], V6[1]):
+        with pod.stream(access, timeout=5) as stream:
+            assert stream.echoes(1_000_000)
+
+    for damage, mend in [(tunnel.down, tunnel.up), (tunnel.delete, tunnel.create)]:
+        damage()
+        assert pod.ask(V4[1]) is None
+        mend()
+        assert pod.ask(V4[1], timeout=5) == pod.ask(V6[1], timeout=5) == "worker"
+
+
+def machine_settings():
+    names = ["vm/overcommit_memory", "kernel/panic", "kernel/panic_on_oops", "kernel/hostname"]
+    places = ["/var/lib/kubelet", "/var/log/pods", "/run/containerd", "/opt/containerd"]
+    cgroups = {path for name in ("kube*", "k8s.io") for path in Path("/sys/fs/cgroup").rglob(name)}
+    return [Path("/proc/sys", name).read_text() for name in names], list(map(os.path.exists, places)), cgroups
+
+
+@pytest.mark.kubelet
+def test_kubectl_reaches_a_real_pod_only_once_both_ends_translate(lab):
+    before = machine_settings()
+    cluster = Cluster(lab, V4[0])
+    pod = cluster.pod
+    assert "connection refused" in pod.exec("hostname", check=False).stderr
+    assert "connection refused" in pod.logs(check=False).stderr
+    with pytest.raises(LabError, match="connection refused"):
+        pod.fetch()
+
+    cluster.topology.tunnel.push()
+    program_pod(cluster.control_plane, *V4)
+    program_gateway(cluster.gateway, *V4)
+    assert pod.exec("hostname").stdout == pod.fetch() == "hello\n"
+    ticks = pod.logs().stdout.splitlines()
+    assert ticks[0] == "tick 1"
+    pod.follow_logs().wait_for_output(f"tick {len(ticks) + 5}\n")
+    assert machine_settings() == before
+
+    # A pod can reach the API server, as the product's image must.
+    assert pod.exec("nc", cluster.api.address, str(cluster.api.port), "-e", "true").returncode == 0
+
+    # The API server checks the kubelet's certificate, which does not name this second Node's address.
+    cluster.api.add_node("impostor", "10.1.1.12")
+    program_pod(cluster.control_plane, "10.1.1.12", V4[1])
+    assert cluster.api.request("GET", "/api/v1/nodes/worker/proxy/healthz") == "ok"
+    with pytest.raises(ApiError, match="certificate is valid for"):
+        cluster.api.request("GET", "/api/v1/nodes/impostor/proxy/healthz")

@@ -3,7 +3,9 @@
 from .addresses import ACCESS_V4, ACCESS_V6, KUBELET_PORT, access_address
 from .apiserver import ApiServer
 from .client import ApiError
+from .cluster import Cluster
 from .host import Host
+from .kubelet import Kubelet, why_no_kubelet
 from .kubermatic import Kubermatic
 from .lab import Lab
 from .links import Switch, link
@@ -11,7 +13,9 @@ from .listeners import Answer, Listeners, Stream
 from .netfilter import BACKENDS
 from .nodes import node
 from .old_gateway import OldGateway
+from .openvpn import OpenVpn
 from .pki import Authority, Identity
+from .pods import Pod
 from .process import Process
 from .product import Metrics, Sidecar
 from .programs import LabError, find
@@ -30,14 +34,18 @@ __all__ = [
     "ApiError",
     "ApiServer",
     "Authority",
+    "Cluster",
     "Host",
     "Identity",
+    "Kubelet",
     "Kubermatic",
     "Lab",
     "LabError",
     "Listeners",
     "Metrics",
     "OldGateway",
+    "OpenVpn",
+    "Pod",
     "Process",
     "Sidecar",
     "Stream",
@@ -50,4 +58,5 @@ __all__ = [
     "find",
     "link",
     "node",
+    "why_no_kubelet",
 ]

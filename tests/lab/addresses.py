@@ -11,6 +11,8 @@ API_LINKS = ip_network("100.126.0.0/16")
 
 SEED = "100.127.0.1"
 POD = "100.127.0.2"
+VPN_SERVER = "100.127.3.1"
+VPN_CLIENT = "100.127.3.2"
 
 # The rest are pairs: IPv4, IPv6.
 TUNNEL_GATEWAY = ("100.127.1.1", "fd00:1ab:1::1")

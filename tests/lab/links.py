@@ -1,6 +1,7 @@
 """Cables and switches between hosts."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 from .host import Host
@@ -33,7 +34,8 @@ def bring_up(interface: str, addresses: Iterable[str]) -> str:
 
 def wait_for_carrier(host: Host, interface: str) -> None:
     """The end of a veth that came up first drops packets until the kernel has noticed the other."""
-    eventually(lambda: "state UP" in host.ip(f"link show dev {interface}"))
+    # A tun device that is up has the state UNKNOWN.
+    eventually(lambda: re.search("state UP|POINTOPOINT.*LOWER_UP", host.ip(f"link show dev {interface}")))
 
 
 class Switch:

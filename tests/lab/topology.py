@@ -17,6 +17,7 @@ from .addresses import (
     on_link,
 )
 from .apiserver import ApiServer
+from .host import Host
 from .lab import Lab
 from .links import link
 from .nodes import Addresses, Object, listed
@@ -128,6 +129,19 @@ class Topology:
         internal, external = listed(internal), listed(external)
         self.serve(name, *(internal or external), port=more.get("port") or KUBELET_PORT)
         return self.api.add_node(name, internal, external, **more)
+
+    def add_machine(self, name: str, *addresses: str) -> Host:
+        """A host of its own behind the gateway, for a real kubelet. It too can reply only to the gateway."""
+        machine = self.lab.host(name)
+        interface = f"machine{len(self.lab.hosts)}"
+        link((self.gateway, interface, GATEWAY), (machine, "eth0", addresses))
+        self.gateway.ip("\n".join(f"route add {address} dev {interface}" for address in addresses))
+        machine.ip("\n".join(f"route add {address} dev eth0" for address in GATEWAY))
+        if self.api:
+            self.api.connect(machine)
+        if self.old_gateway:
+            self.old_gateway.add(*addresses)
+        return machine
 
     def let_through(self, network: str) -> None:
         """Stops the gateway rejecting untranslated connections to a network, such as the pods'."""

@@ -1,0 +1,54 @@
+"""A real containerd that runs containers without cgroups."""
+
+import json
+from pathlib import Path
+
+from . import busybox
+from .host import Host
+from .programs import find
+
+SOCKET = "/run/containerd/containerd.sock"
+CNI_PLUGINS = Path("/usr/lib/cni")
+
+_CONFIG = """
+version = 2
+# The opt plugin would make /opt/containerd on the machine.
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{image}"
+restrict_oom_score_adj = true
+disable_apparmor = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{plugins}"
+conf_dir = "{networks}"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options.BinaryName = "{runtime}"
+"""
+
+
+class Containerd:
+    """Needs a host with its own /run and /var/lib."""
+
+    def __init__(self, host: Host, pod_cidr: str) -> None:
+        self.host = host
+        networks = host.directory / "cni"
+        networks.mkdir()
+        everywhere = "::/0" if ":" in pod_cidr else "0.0.0.0/0"
+        ipam = {"type": "host-local", "subnet": pod_cidr, "routes": [{"dst": everywhere}]}
+        network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}
+        (networks / "pods.conflist").write_text(json.dumps(network))
+        runtime = host.shim("crun-without-cgroups", f'exec {find("crun")} --cgroup-manager=disabled "$@"')
+        config = host.directory / "containerd.toml"
+        config.write_text(
+            _CONFIG.format(image=busybox.IMAGE, plugins=CNI_PLUGINS, networks=networks, runtime=runtime)
+        )
+        self.process = host.spawn("containerd", "--config", config)
+        self.process.wait_for_output("containerd successfully booted")
+        self.import_image(busybox.write_archive(host.directory / "busybox.tar"))
+
+    def import_image(self, archive: Path) -> None:
+        self.host.run("ctr", "--namespace=k8s.io", "images", "import", archive.resolve(), timeout=300)
