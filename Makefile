@@ -1,0 +1,42 @@
+# Each target installs what it lacks. docs/lab.md has the details.
+#   make test ARGS='-k gateway'     passes arguments on; so do demo, bench and soak
+#   make test PYTHON=python3.13     uses that interpreter, in a virtual environment of its own
+
+ifdef PYTHON
+VENV := .venv-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+else
+VENV := .venv
+endif
+SETUP := scripts/setup $(VENV) $(or $(PYTHON),python3)
+
+.PHONY: setup test lint demo bench soak clean
+.NOTPARALLEL:
+
+setup:
+	@$(SETUP) all
+
+test: setup
+	@scripts/test $(VENV)/bin/python $(ARGS)
+
+lint:
+	@$(SETUP) lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict
+	$(VENV)/bin/lint-imports
+
+demo:
+	@$(SETUP) demo
+	@scripts/as-root $(VENV)/bin/python -m tests.lab.demo $(ARGS)
+
+bench:
+	@$(SETUP) measure
+	@scripts/as-root $(VENV)/bin/python -m benchmarks $(ARGS)
+
+soak:
+	@$(SETUP) measure
+	@scripts/as-root $(VENV)/bin/python -m tests.soak $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* .lab build dist *.egg-info .*_cache .hypothesis
+	find . -name __pycache__ -prune -exec rm -rf {} +
