@@ -97,16 +97,17 @@ class Connection:
         def worker() -> None:
             try:
                 outcome.set_result(work())
+            except _TRANSPORT_ERRORS as error:  # explained here, where no error of the caller's is behind it
+                outcome.set_exception(self._explain(error, request))
             except Exception as error:
                 outcome.set_exception(error)
 
         thread = threading.Thread(target=worker, name="api-request", daemon=True)
         thread.start()
         thread.join(deadline - time.monotonic())
-        try:
-            return outcome.result(timeout=0)  # raises TimeoutError if there is none yet
-        except _TRANSPORT_ERRORS as error:
-            raise self._explain(error, request) from None
+        if not outcome.done():
+            raise self._explain(TimeoutError(), request)
+        return outcome.result()
 
     def _send(self, request: Request, patience: float) -> urllib3.BaseHTTPResponse:
         if patience <= 0:
