@@ -1,9 +1,10 @@
 """The whole path, with every part real."""
 
 from .apiserver import ApiServer
-from .kubelet import Kubelet
+from .kubelet import Kubelet, why_no_kubelet
 from .lab import Lab
 from .openvpn import OpenVpn
+from .programs import LabError
 from .topology import Topology
 from .tunnel import Tunnel
 
@@ -15,6 +16,8 @@ class Cluster:
     """
 
     def __init__(self, lab: Lab, address: str = "10.1.1.11", *, tunnel: type[Tunnel] = OpenVpn) -> None:
+        if reason := why_no_kubelet():
+            raise LabError(reason)
         self.topology = Topology(lab, tunnel=tunnel)
         self.control_plane = self.topology.control_plane
         self.gateway = self.topology.gateway
