@@ -1,6 +1,7 @@
 """IP addresses as typed values: the only way from text to a rule and back."""
 
 import socket
+from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import NamedTuple
 
@@ -31,6 +32,10 @@ def spell(address: Address) -> str:
 def host_network(address: Address) -> Network:
     """The network that holds this address alone."""
     return IPv4Network(int(address)) if address.version == 4 else IPv6Network(int(address))
+
+
+def is_within(inner: Network, networks: Iterable[Network]) -> bool:
+    return any(inner.network_address in outer and inner.prefixlen >= outer.prefixlen for outer in networks)
 
 
 class Destination(NamedTuple):

@@ -7,3 +7,7 @@ class KernelError(Exception):
 
 class TooLargeError(KernelError):
     """The transaction does not fit the netlink buffer, which a user namespace may not enlarge."""
+
+
+class UnavailableError(KernelError):
+    """This machine lacks the tool, the library or the kernel support, so we can have no rules there."""

@@ -1,0 +1,142 @@
+"""Putting our chains into the kernel, and keeping them there."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chains.commits import CommitWitness
+from chains.errors import KernelError, TooLargeError
+from chains.iptables import restore, rules
+from chains.iptables.legacy import FingerprintWitness
+from chains.iptables.restore import Edit
+from chains.iptables.rules import Layout
+from chains.iptables.tools import Tools
+from chains.iptables.tree import Tree
+from chains.ruleset import Changes, Difference, Frame, Translations
+
+# A table is known by its family and name.
+_EVERY_TABLE = [(family, table) for family in (4, 6) for table in rules.TABLES]
+
+
+class _Reading(NamedTuple):
+    family: int
+    table: str
+    found: Layout
+    edit: Edit
+
+
+def render(frame: Frame, translations: Translations, family: int, max_chain_rules: int) -> str:
+    """A script for `iptables-restore --noflush`, for a host that has none of our rules yet."""
+    tree = Tree(frame.chain, family, max_chain_rules, translations)
+    layouts = {table: _layout(frame, family, table, tree) for table in rules.TABLES}
+    return "".join(restore.whole_table(table, layout) for table, layout in layouts.items() if layout.hooks)
+
+
+def _layout(frame: Frame, family: int, table: str, tree: Tree | None) -> Layout:
+    if tree is None:
+        return Layout()
+    layout = rules.fixed_rules(frame, family, table)
+    if table == "nat":
+        layout.chains |= tree.chains
+    return layout
+
+
+class Iptables:
+    def __init__(self, variant: str, frame: Frame, max_chain_rules: int) -> None:
+        self.name = f"iptables-{variant}"
+        self._is_legacy = variant == "legacy"
+        self._frame, self._max_chain_rules = frame, max_chain_rules
+        self._tools = {family: Tools(variant, family) for family in (4, 6)}
+        self._needed = [place for place in _EVERY_TABLE if rules.fixed_rules(frame, *place).hooks]
+        # Other flags may have left rules in the tables that we do not need, so look there once too.
+        self._to_read = _EVERY_TABLE
+        self._trees: dict[int, Tree] = {}
+        self._witness: CommitWitness | FingerprintWitness | None = None
+
+    def check(self) -> None:
+        for family, table in self._needed:
+            self._tools[family].path("restore")
+            self._tools[family].read(table)
+
+    def holds_rules(self) -> bool:
+        return any(reading.edit for reading in self._read({}, _EVERY_TABLE))
+
+    def compare(self, translations: Translations) -> Difference:
+        return _describe(list(self._read(self._grow(translations), _EVERY_TABLE)))
+
+    def replace(self, translations: Translations) -> Difference:
+        if self._witness:
+            self._witness.trust()
+        self._trees = self._grow(translations)
+        readings = list(self._read(self._trees, self._to_read))
+        # The mangle table first, so that nothing is translated before its guards stand.
+        for reading in sorted(readings, key=lambda reading: (reading.family, reading.table)):
+            self._apply(reading, self._trees.get(reading.family))
+        self._to_read = self._needed
+        return _describe(readings)
+
+    def update(self, changes: Changes) -> None:
+        for family, tree in self._trees.items():
+            if edit := Edit(*tree.apply(changes)):
+                self._commit(family, "nat", edit.lines())
+
+    def remove(self) -> bool:
+        readings = [reading for reading in self._read({}, _EVERY_TABLE) if reading.edit]
+        for reading in readings:
+            self._apply(reading, None)
+        return bool(readings)
+
+    def watch(self) -> int | None:
+        if self._is_legacy:
+            self._witness = FingerprintWitness(self._needed)
+            return None
+        words = (self._frame.chain, rules.prefix(self._frame.chain), f"{self._frame.interface}\0")
+        self._witness = CommitWitness({table for _, table in self._needed}, words)
+        return self._witness.fileno()
+
+    def touched(self) -> bool:
+        return self._witness is None or self._witness.touched()
+
+    def close(self) -> None:
+        if self._witness:
+            self._witness.close()
+        self._witness = None
+
+    def _grow(self, translations: Translations) -> dict[int, Tree]:
+        return {
+            n: Tree(self._frame.chain, n, self._max_chain_rules, translations) for n in self._frame.families
+        }
+
+    def _read(self, trees: dict[int, Tree], places: list[tuple[int, str]]) -> Iterator[_Reading]:
+        for family, table in places:
+            try:
+                saved = self._tools[family].read(table)
+            except KernelError:
+                if (family, table) in self._needed:
+                    raise
+                continue  # IPv6 may be off, and that is nobody's concern unless it was asked for
+            found = rules.ours(saved, self._frame)
+            wanted = _layout(self._frame, family, table, trees.get(family))
+            yield _Reading(family, table, found, restore.edit_between(saved, found, wanted))
+
+    def _apply(self, reading: _Reading, tree: Tree | None) -> None:
+        family, table, found, edit = reading
+        try:
+            if edit:
+                self._commit(family, table, edit.lines())
+        except TooLargeError:
+            chains = tree.chains if tree and table == "nat" else {}
+            for lines in restore.stages(edit, found, chains, self._frame.chain):
+                if lines:
+                    self._commit(family, table, lines)
+
+    def _commit(self, family: int, table: str, lines: list[str]) -> None:
+        self._tools[family].write(restore.script(table, lines))
+        if self._witness:
+            self._witness.wrote()
+
+
+def _describe(readings: list[_Reading]) -> Difference:
+    difference = Difference()
+    for reading in readings:
+        difference.extend(restore.describe(reading.edit, reading.found))
+    return difference

@@ -1,0 +1,162 @@
+"""Our rules, spelled as iptables-save prints them, so that a save compares as text."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+
+from chains.addresses import ANY_PORT, Address, Destination, Network, parse_address, parse_destination, spell
+from chains.iptables.save import Chains
+from chains.ruleset import RELAY_MARK, Frame
+
+TABLES = ("nat", "mangle")
+BUILT_IN_CHAINS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
+
+_TRANSLATION = re.compile(
+    r"-d ([^/ ]+)/(?:32|128)(?: -p tcp -m tcp --dport ([0-9]{1,5}))? -j DNAT --to-destination (\S+)"
+)
+_BRANCH = re.compile(r"-d ([^/ ]+)/([0-9]{1,3}) -j KDNAT-[-0-9a-f]+")
+_MARK = f"{RELAY_MARK:#x}"
+_IS_RELAYED = f"-m connmark --mark {_MARK}/{_MARK}"
+
+# A rule of ours in a built-in chain: that chain, and the rule.
+Hook = tuple[str, str]
+
+
+@dataclass
+class Layout:
+    """Our part of one table."""
+
+    chains: Chains = field(default_factory=dict)
+    hooks: list[Hook] = field(default_factory=list)
+
+
+def prefix(chain: str) -> str:
+    """How the names of our other chains begin. By this a restarted process knows them as its own."""
+    return f"KDNAT-{hashlib.sha256(chain.encode()).hexdigest()[:4]}-"
+
+
+def translation(destination: Destination, to: Address) -> str:
+    address, port = destination
+    tcp = "" if port == ANY_PORT else f" -p tcp -m tcp --dport {port}"
+    return (
+        f"-d {spell(address)}/{address.max_prefixlen}{tcp} -j DNAT --to-destination {Destination(to, port)}"
+    )
+
+
+def parse_translation(rule: str) -> tuple[Destination, Address] | None:
+    """The inverse of `translation`. None for any rule that it could not have written."""
+    if not (match := _TRANSLATION.fullmatch(rule)):
+        return None
+    address, to = parse_address(match[1]), parse_destination(match[3])
+    if address is None or to is None:
+        return None
+    found = Destination(address, int(match[2] or ANY_PORT)), to.address
+    return found if translation(*found) == rule else None
+
+
+def parse_branch(rule: str) -> Network | None:
+    """The network for which a chain of the tree jumps to another. None for any other rule."""
+    match = _BRANCH.fullmatch(rule)
+    if not match or (address := parse_address(match[1])) is None or int(match[2]) > address.max_prefixlen:
+        return None
+    return ip_network((address, int(match[2])), strict=False)
+
+
+def jump_target(rule: str) -> str:
+    """The chain or target that a rule ends in, if nothing follows it."""
+    *_, option, target = ["", "", *rule.rsplit(" ", 2)]
+    return target if option in ("-j", "-g") else ""
+
+
+def fixed_rules(frame: Frame, family: int, table: str) -> Layout:
+    """The frame. The chain of translations, which it jumps to, is laid out by `Tree`."""
+    layout = Layout()
+    if family not in frame.families:
+        return layout
+
+    def hook(built_in: str, match: str, name: str, rules: list[str]) -> None:
+        if rules:
+            layout.chains[prefix(frame.chain) + name] = rules
+            layout.hooks.append((built_in, f"{match}-j {prefix(frame.chain)}{name}"))
+
+    arriving = f"-i {frame.interface} "
+    if table == "mangle":
+        hook("FORWARD", "", "relay", _relay(frame, family))
+        hook("PREROUTING", arriving, "seal", _seal(frame))
+    elif frame.inbound:
+        hook("PREROUTING", arriving, "translate", _translate(frame, family))
+        hook("POSTROUTING", "", "hide", _hide(frame, family))
+    else:
+        layout.hooks.append(_output_jump(frame))
+        layout.hooks += [_plain_masquerade(frame)] if frame.masquerade else []
+    return layout
+
+
+def ours(saved: Chains, frame: Frame) -> Layout:
+    """Pick out of a table what we wrote, in any role. The rest is other people's."""
+    start = prefix(frame.chain)
+    layout = Layout(
+        {name: rules for name, rules in saved.items() if name == frame.chain or name.startswith(start)}
+    )
+    # The two rules that we share with Kubermatic's controller have no mark of ours. The masquerade
+    # could be anybody's, so it is ours only beside our chain, in the role that writes it.
+    shared = [_output_jump(frame)]
+    if frame.chain in saved and start + "translate" not in saved:
+        shared.append(_plain_masquerade(frame))
+    layout.hooks = [
+        (name, rule)
+        for name in BUILT_IN_CHAINS
+        for rule in saved.get(name, ())
+        if (name, rule) in shared or (jump_target(rule).startswith(start) and '"' not in rule)
+    ]
+    return layout
+
+
+def _output_jump(frame: Frame) -> Hook:
+    return "OUTPUT", f"-j {frame.chain}"
+
+
+def _plain_masquerade(frame: Frame) -> Hook:
+    return "POSTROUTING", f"-o {frame.interface} -j MASQUERADE"
+
+
+def _translate(frame: Frame, family: int) -> list[str]:
+    mark = "-j CONNMARK --set-xmark"
+    return [
+        *(f"{to}{mark} {_MARK}/{_MARK}" for to in _matches("-d", frame.guarded + frame.relayed, family)),
+        f"-j {frame.chain}",
+        # A translation that matches ends the walk, so only strays get here.
+        *(f"{to}{mark} 0x0/{_MARK}" for to in _matches("-d", frame.guarded, family)),
+    ]
+
+
+def _hide(frame: Frame, family: int) -> list[str]:
+    leaving = f"-o {frame.interface}"
+    rules = [f"{_IS_RELAYED} -j MASQUERADE"] if frame.guarded or frame.relayed else []
+    if frame.masquerade:
+        rules += [f"{source}{leaving} -j RETURN" for source in _matches("-s", frame.keep_sources, family)]
+        rules.append(f"{leaving} -j MASQUERADE")
+    return rules
+
+
+def _relay(frame: Frame, family: int) -> list[str]:
+    clamp = f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
+    rules = [f"{side} {frame.interface} {clamp}" for side in ("-i", "-o") if frame.path_mtu]
+    if guarded := _matches("-d", frame.guarded, family):
+        rules.append(f"{_IS_RELAYED} -j RETURN")
+        rules += [f"{to}-i {frame.interface} -j DROP" for to in guarded]
+    return rules
+
+
+def _seal(frame: Frame) -> list[str]:
+    return ["-m conntrack ! --ctstate RELATED,ESTABLISHED -j DROP"] if frame.sealed else []
+
+
+def _matches(option: str, networks: tuple[Network, ...], family: int) -> list[str]:
+    """A match for each network of the family. iptables-save leaves out one that matches everything."""
+    return [
+        f"{option} {spell(network.network_address)}/{network.prefixlen} " if network.prefixlen else ""
+        for network in networks
+        if network.version == family
+    ]

@@ -1,0 +1,88 @@
+"""What netfilter should do, and how that differs from what it does. Values only, with no I/O.
+
+A ruleset has two parts. The *frame* is the few fixed rules that never change while a process lives.
+The *translations* are the many that come and go.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from chains.addresses import Address, Destination, Network
+
+# TCP to a destination goes to the address, at the same port. With ANY_PORT, all traffic does.
+Translations = Mapping[Destination, Address]
+
+# Set on connections that we relay. It is a connection mark, so policy routing never sees it.
+RELAY_MARK = 0x2000
+
+
+@dataclass(frozen=True)
+class Frame:
+    chain: str
+    interface: str
+    families: tuple[int, ...]
+    # Translate whole addresses as they arrive by the interface. Otherwise: TCP ports that this host dials.
+    inbound: bool = False
+    # Masquerade what leaves by the interface, unless it comes from `keep_sources`.
+    masquerade: bool = False
+    keep_sources: tuple[Network, ...] = ()
+    # Masquerade what arrives by the interface for these networks.
+    relayed: tuple[Network, ...] = ()
+    # Relay these too, but only where a translation matches. The rest is dropped, not rejected,
+    # so that a connect which is just ahead of its rule succeeds on a retransmit.
+    guarded: tuple[Network, ...] = ()
+    # Clamp the segment size of forwarded TCP to fit this MTU.
+    path_mtu: int = 0
+    # Let nothing in by the interface but answers.
+    sealed: bool = False
+
+    def mss(self, family: int) -> int:
+        return self.path_mtu - (40 if family == 4 else 60)
+
+
+class Change(NamedTuple):
+    before: Address | None
+    after: Address | None
+
+
+Changes = dict[Destination, Change]
+
+
+def changes_between(before: Translations, after: Translations) -> Changes:
+    candidates = ((key, Change(before.get(key), after.get(key))) for key in {**before, **after})
+    return {key: change for key, change in candidates if change.before != change.after}
+
+
+def merge(earlier: Changes, later: Changes) -> None:
+    """Fold `later` into `earlier`. A change that is undone drops out."""
+    for key, change in later.items():
+        first = earlier.pop(key, change)
+        if first.before != change.after:
+            earlier[key] = Change(first.before, change.after)
+
+
+@dataclass
+class Difference:
+    """How the kernel differs from a ruleset. False when it does not."""
+
+    translations: Changes = field(default_factory=dict)
+    # Fixed rules, and strangers among ours, in the backend's own words.
+    missing: list[str] = field(default_factory=list)
+    surplus: list[str] = field(default_factory=list)
+    # The translations are arranged otherwise, and for these networks no jump leads to them.
+    rearranged: bool = False
+    unlinked: list[Network] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.translations or self.missing or self.surplus or self.rearranged)
+
+    def affects(self, destination: Destination) -> bool:
+        return destination in self.translations or any(destination.address in net for net in self.unlinked)
+
+    def extend(self, other: "Difference") -> None:
+        self.translations.update(other.translations)
+        self.missing += other.missing
+        self.surplus += other.surplus
+        self.rearranged |= other.rearranged
+        self.unlinked += other.unlinked
