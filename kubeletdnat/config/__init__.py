@@ -1,0 +1,243 @@
+"""Flags and environment, as one frozen and checked value.
+
+`Config` is the only list of flags. The parser, the help text and the test of the manual all read it.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from ipaddress import IPv4Network, IPv6Network
+from typing import Any, NamedTuple
+
+from chains.addresses import Destination, Network, is_within
+from kubeletdnat.cluster.selector import Selector
+from kubeletdnat.config import values
+from kubeletdnat.errors import InputError
+
+CONTROL_PLANE, GATEWAY, NODE = ROLES = ("control-plane", "gateway", "node")
+BACKENDS = ("auto", "nftables", "iptables", "iptables-nft", "iptables-legacy")
+# A range set aside for benchmarks and a unique local one: neither is likely to be in use.
+DEFAULT_MEMBER_NETWORKS = (IPv4Network("198.19.0.0/16"), IPv6Network("fd6b:646e:6174::/64"))
+
+
+class Flag(NamedTuple):
+    name: str
+    metavar: str  # empty for a switch
+    parse: Callable[[str], object]
+    help: str
+    repeats: bool
+    commands: tuple[str, ...]  # empty if every command takes it
+
+    @property
+    def variable(self) -> str:
+        return "KUBELETDNAT_" + self.name.removeprefix("--").replace("-", "_").upper()
+
+
+def _flag(usage: str, parse: Callable[[str], object], default: object, text: str, *commands: str) -> Any:
+    name, _, metavar = usage.partition(" ")
+    flag = Flag(name, metavar, parse, text, isinstance(default, tuple) and metavar.endswith("..."), commands)
+    return field(default=default, metadata={"flag": flag})
+
+
+@dataclass(frozen=True)
+class Config:
+    # fmt: off
+    # Where Nodes come from
+    kubeconfig: str | None = _flag(
+        "--kubeconfig FILE", str, None, "default: KUBECONFIG, then in-cluster, then ~/.kube/config")
+    context: str | None = _flag(
+        "--context NAME", str, None, "the kubeconfig's context; default: its current one")
+    master: str | None = _flag(
+        "--master URL", str, None, "the API server, in place of the kubeconfig's")
+    nodes_file: str | None = _flag(
+        "--nodes FILE", str, None, "read Nodes from a JSON or YAML file, or - for stdin; not for run")
+    selector: Selector | None = _flag(
+        "--selector LABELS", Selector.parse, None, "use only the Nodes that match this label selector")
+    timeout: float = _flag(
+        "--timeout DURATION", values.period, 30.0,
+        "how long a one-shot command waits for the API server; default: 30s")
+    watch_timeout: float = _flag(
+        "--watch-timeout DURATION", values.period, 90.0,
+        "reconnect a watch that has been silent this long; default: 90s")
+    relist_period: float = _flag(
+        "--relist-period DURATION", values.period, 3600.0,
+        "list all Nodes afresh about this often, which catches a restored etcd; default: 1h")
+
+    # Mapping
+    role: str = _flag(
+        "--role ROLE", values.one_of(*ROLES), CONTROL_PLANE,
+        "control-plane, gateway, or node (in the mesh); default: control-plane")
+    access_networks: tuple[Network, ...] = _flag(
+        "--node-access-network CIDR...", values.network, (),
+        "the network that nodes are mapped into, one for each address family; required")
+    host_bits: int | None = _flag(
+        "--host-bits N", values.integer(0, 32), None,
+        "low bits of an IPv4 address that are kept; default: 16, or fewer if the network is smaller")
+    on_clash: str = _flag(
+        "--on-clash ACTION", values.one_of("report", "reassign"), "report",
+        "report or reassign a node whose access address is taken; default: report")
+    target_types: tuple[str, ...] = _flag(
+        "--target-address-types TYPE...", values.one_of("InternalIP", "ExternalIP"), ("InternalIP",),
+        "InternalIP or ExternalIP, in order of preference; default: InternalIP")
+    node_cidrs: tuple[Network, ...] = _flag(
+        "--node-cidr CIDR...", values.network, (), "use only node addresses in these networks")
+    exclude_cidrs: tuple[Network, ...] = _flag(
+        "--exclude-cidr CIDR...", values.network, (), "never use node addresses in these networks")
+    default_port: int = _flag(
+        "--default-kubelet-port PORT", values.port, 10250, "for a Node that gives none; default: 10250")
+    extra_ports: tuple[int, ...] = _flag(
+        "--extra-port PORT...", values.port, (), "more TCP ports to translate on every node")
+    allowed_ports: tuple[int, ...] = _flag(
+        "--allowed-port PORT...", values.port, (), "the kubelet ports that a Node may give; default: any")
+
+    # The kernel
+    backend: str = _flag(
+        "--backend NAME", values.one_of(*BACKENDS), "auto",
+        "auto, nftables, iptables, iptables-nft or iptables-legacy; default: auto")
+    chain_name: str = _flag(
+        "--chain-name NAME", values.chain_name, "node-access-dnat",
+        "the iptables chain; default: node-access-dnat")
+    max_chain_rules: int = _flag(
+        "--max-chain-rules N", values.integer(0, 10**9), 512,
+        "split the iptables chain above this many rules, or 0 for never; default: 512")
+    vpn_interface: str | None = _flag(
+        "--vpn-interface NAME", values.interface_name, None,
+        "the tunnel; default: tun0, or clusternet with --wireguard")
+    routes: tuple[Network, ...] = _flag(
+        "--route CIDR...", values.network, (),
+        "more networks to reach through the VPN, such as pods or services")
+    no_routes: bool = _flag(
+        "--no-routes", values.boolean, False, "leave the routing table alone")
+    tunnel_endpoints: tuple[Destination, ...] = _flag(
+        "--tunnel-endpoint ADDRESS[:PORT]...", values.destination, (),
+        "the VPN's server, which no route, and no rule for that port, may capture")
+    path_mtu: int | None = _flag(
+        "--path-mtu BYTES", values.mtu, None,
+        "clamp forwarded TCP to fit this MTU, or 0 for never; default: 1280 on the gateway, else 0")
+    resync_period: float = _flag(
+        "--resync-period DURATION", values.period, 30.0,
+        "how often to look for drift unprompted; default: 30s")
+
+    # The mesh
+    wireguard: bool = _flag(
+        "--wireguard", values.boolean, False, "be the tunnel too, as a member of a WireGuard mesh")
+    cluster_cidrs: tuple[Network, ...] = _flag(
+        "--cluster-cidr CIDR...", values.network, (), "the pod network, which is routed into the mesh")
+    node_name: str | None = _flag(
+        "--node-name NAME", values.object_name, None, "our own Node; default: NODE_NAME, then the host name")
+    pod_cidrs: tuple[Network, ...] = _flag(
+        "--pod-cidr CIDR...", values.network, (), "set as our Node's pod CIDR if it has none")
+    key_file: str | None = _flag(
+        "--key-file FILE", str, None,
+        "the private key, made if missing; default: /var/lib/kubeletdnat/wireguard.key on a node, else none")
+    endpoint: str | None = _flag(
+        "--endpoint HOST[:PORT]", values.endpoint, None,
+        "where peers can reach us, or auto for our outgoing address")
+    listen_port: int = _flag(
+        "--listen-port PORT", values.port, 7838, "WireGuard's UDP port; default: 7838")
+    mtu: int = _flag(
+        "--mtu BYTES", values.mtu, 0,
+        "of the mesh interface; default: 80 less than the default route's, at most 1420")
+    member_networks: tuple[Network, ...] = _flag(
+        "--member-network CIDR...", values.network, (),
+        "where control planes take their tunnel addresses; default: 198.19.0.0/16, fd6b:646e:6174::/64")
+    member_namespace: str = _flag(
+        "--member-namespace NAME", values.object_name, "kube-system",
+        "where control planes announce themselves in Leases; default: kube-system")
+    member_ttl: float = _flag(
+        "--member-ttl DURATION", values.period, 300.0,
+        "how long peers keep a control plane that has stopped renewing its Lease; default: 5m")
+
+    # What we tell
+    metrics_address: tuple[str, int] | None = _flag(
+        "--metrics-address [HOST]:PORT", values.listen_address, ("", 8090),
+        "serves /metrics, /healthz and /readyz, or 0 for off; default: :8090")
+    probe_period: float = _flag(
+        "--probe-period DURATION", values.duration, 0.0,
+        "connect to every kubelet this often; default: 0, never")
+    log_format: str | None = _flag(
+        "--log-format FORMAT", values.one_of("json", "console"), None,
+        "json or console; default: console on a terminal, else json")
+    log_debug: bool = _flag(
+        "--log-debug", values.boolean, False, "log each change of a Node, field by field")
+    output: str = _flag(
+        "--output FORMAT", values.one_of("text", "json"), "text", "text or json; default: text",
+        "plan", "status", "doctor")
+    exit_code: bool = _flag(
+        "--exit-code", values.boolean, False, "exit 3 when there are changes", "plan")
+    format: str = _flag(
+        "--format FORMAT", values.one_of("iptables", "ip6tables", "nft", "json"), "iptables",
+        "iptables, ip6tables, nft or json; default: iptables", "render")
+    # fmt: on
+
+    @cached_property
+    def interface(self) -> str:
+        return self.vpn_interface or ("clusternet" if self.wireguard else "tun0")
+
+    @cached_property
+    def access_network(self) -> dict[int, Network]:
+        """By address family."""
+        return {network.version: network for network in self.access_networks}
+
+    @cached_property
+    def families(self) -> tuple[int, ...]:
+        """Those that cross the tunnel."""
+        networks = self.access_networks + self.routes + (self.cluster_cidrs if self.wireguard else ())
+        return tuple(sorted({network.version for network in networks}))
+
+    @cached_property
+    def tunnel_networks(self) -> tuple[Network, ...]:
+        """The member network of each family that crosses the mesh."""
+        by_family: dict[int, Network] = {
+            net.version: net for net in DEFAULT_MEMBER_NETWORKS + self.member_networks
+        }
+        return tuple(by_family[family] for family in self.families) if self.wireguard else ()
+
+    @cached_property
+    def protected_endpoints(self) -> frozenset[Destination]:
+        return frozenset(endpoint for endpoint in self.tunnel_endpoints if endpoint.port)
+
+    def check(self) -> None:
+        """Refuse flags that are each valid, but not together."""
+        if not self.access_networks:
+            raise InputError("--node-access-network is required, such as --node-access-network 10.254.0.0/16")
+        for name, networks in (
+            ("--node-access-network", self.access_networks),
+            ("--member-network", self.member_networks),
+            ("--pod-cidr", self.pod_cidrs),
+        ):
+            if len({network.version for network in networks}) < len(networks):
+                raise InputError(f"{name} takes one network for each address family")
+            for network in networks:
+                is_special = network.is_loopback or network.is_multicast or network.is_link_local
+                if is_special or not network.prefixlen:
+                    raise InputError(f"{name} {network} cannot be routed into a tunnel")
+        if (network4 := self.access_network.get(4)) and (self.host_bits or 0) > 32 - network4.prefixlen:
+            raise InputError(
+                f"--host-bits {self.host_bits} does not fit {network4}, which has {32 - network4.prefixlen}"
+            )
+        if self.role == NODE and not self.wireguard:
+            raise InputError("--role node needs --wireguard")
+        if self.wireguard:
+            self._check_mesh()
+
+    def _check_mesh(self) -> None:
+        if self.role == GATEWAY:
+            raise InputError("--wireguard needs no gateway: use --role node or --role control-plane")
+        named = [
+            *(("--node-access-network", network) for network in self.access_networks),
+            *(("--cluster-cidr", network) for network in self.cluster_cidrs),
+            *(("--member-network", network) for network in self.tunnel_networks),
+        ]
+        for (one_flag, one), (other_flag, other) in itertools.combinations(named, 2):
+            if one.version == other.version and one.overlaps(other):
+                raise InputError(f"{one_flag} {one} overlaps {other_flag} {other}")
+        for network in self.tunnel_networks:
+            if network.num_addresses < 4:
+                raise InputError(f"--member-network {network} is too small to hold a member")
+        for network in self.pod_cidrs:
+            if not is_within(network, self.cluster_cidrs):
+                raise InputError(f"--pod-cidr {network} is outside --cluster-cidr")
+        if 6 in self.families and 0 < self.mtu < 1280:
+            raise InputError(f"--mtu {self.mtu} is below 1280, the least that IPv6 allows")

@@ -1,0 +1,85 @@
+"""Gathering a `Config` from the command line and the environment. The command line wins."""
+
+import argparse
+import dataclasses
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from kubeletdnat.config import NODE, Config, Flag, values
+from kubeletdnat.errors import InputError
+
+FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
+
+# The help text has a heading above each of these flags.
+_HEADINGS = {
+    "kubeconfig": "where Nodes come from",
+    "role": "mapping",
+    "backend": "the kernel",
+    "wireguard": "the mesh",
+    "metrics_address": "metrics and logs",
+}
+
+# Unparsed text, by the name of the `Config` field.
+Given = dict[str, list[str]]
+
+
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    for attribute, flag in FLAGS.items():
+        if attribute in _HEADINGS:
+            group = parser.add_argument_group(_HEADINGS[attribute])
+        if flag.commands and command not in flag.commands:
+            continue
+        names = ["-o", flag.name] if attribute == "output" else [flag.name]
+        options: dict[str, Any] = {"action": "append_const", "const": "true"}
+        if flag.metavar:
+            options = {"action": "append", "metavar": flag.metavar.removesuffix("...")}
+        text = flag.help + ("; repeatable" if flag.repeats else "")
+        (parser if flag.commands else group).add_argument(*names, dest=attribute, help=text, **options)
+
+
+def split_switches(arguments: list[str]) -> tuple[list[str], Given]:
+    """Take out each `--switch=value`, which Go programs accept and argparse does not."""
+    switches = {flag.name: attribute for attribute, flag in FLAGS.items() if not flag.metavar}
+    rest: list[str] = []
+    given: Given = {}
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if equals and name in switches:
+            given[switches[name]] = [value]
+        else:
+            rest.append(argument)
+    return rest, given
+
+
+def build(given: Given, environment: Mapping[str, str]) -> Config:
+    """Each value is checked, but not yet how they fit together."""
+    settings: dict[str, Any] = {}
+    for attribute, flag in FLAGS.items():
+        source, texts = flag.name, given.get(attribute)
+        if not texts and environment.get(flag.variable):
+            source, texts = flag.variable, [environment[flag.variable]]
+        if texts and flag.repeats:
+            items = (item.strip() for text in texts for item in text.split(","))
+            settings[attribute] = tuple(dict.fromkeys(_parse(flag, source, item) for item in items))
+        elif texts:
+            settings[attribute] = _parse(flag, source, texts[-1])
+    if settings.get("role") == NODE and "node_name" not in settings:
+        settings["node_name"] = _own_node_name(environment)
+    return Config(**settings)
+
+
+def _parse(flag: Flag, source: str, text: str) -> object:
+    try:
+        return flag.parse(text)
+    except ValueError as error:
+        raise InputError(f"{source} {text!r} is {error}") from None
+
+
+def _own_node_name(environment: Mapping[str, str]) -> str:
+    source = "NODE_NAME" if environment.get("NODE_NAME") else "the host name"
+    name = environment.get("NODE_NAME") or socket.gethostname()
+    try:
+        return values.object_name(name.strip().lower().replace("_", "-"))
+    except ValueError as error:
+        raise InputError(f"{source} {name!r} is {error}; pass --node-name") from None

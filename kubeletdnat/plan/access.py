@@ -1,0 +1,115 @@
+"""Handing out access addresses.
+
+In order of rank, each node takes the first address of its sequence that no other target holds. To
+redo only what a change affects, a node keeps a claim on every address that it had to pass over.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Iterator, Mapping
+
+from chains.addresses import Address
+from kubeletdnat.config import Config
+from kubeletdnat.plan.claims import Claim, Claims, Rank
+from kubeletdnat.plan.problems import Problem, Reason
+from kubeletdnat.plan.wish import natural_access_address
+
+MOST_PROBES = 1024
+
+
+def sequence(target: Address, config: Config) -> Iterator[int]:
+    """The access addresses that a target tries, as numbers.
+
+    This is a format: the two ends of a tunnel may run different versions. See docs/mapping.md.
+    """
+    natural = int(natural_access_address(target, config))
+    yield natural
+    if config.on_clash == "reassign":
+        network = config.access_network[target.version]
+        base, size = int(network.network_address), network.num_addresses
+        digest = hashlib.sha256(target.packed).digest()
+        # The size is a power of two, so an odd step visits every address.
+        start, step = int.from_bytes(digest[:16]), int.from_bytes(digest[16:]) | 1
+        probes = (base + (start + attempt * step) % size for attempt in range(min(size, MOST_PROBES)))
+        yield from (probe for probe in probes if probe != natural)
+
+
+class AccessPool:
+    """The access addresses of one family."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._reassigns = config.on_clash == "reassign"
+        self._claims: Claims[int, Address] = Claims()
+        # Each node's claim, and the addresses on which it stands: the last is its own, if it has one.
+        self._paths: dict[str, tuple[Claim[Address], tuple[int, ...]]] = {}
+
+    def apply(self, requests: Mapping[str, tuple[Rank, Address] | None]) -> set[str]:
+        """Take in nodes' ranks and targets. Returns the nodes whose result may have changed."""
+        unsettled: list[Rank] = []
+        for name, request in requests.items():
+            if name in self._paths:
+                self._move(name, (), unsettled)
+                del self._paths[name]
+            if request:
+                rank, target = request
+                # Nobody goes without, so readiness does not count, and a node that flaps moves nothing.
+                claim = Claim(rank._replace(unready=False) if self._reassigns else rank, target)
+                self._paths[name] = claim, ()
+                heapq.heappush(unsettled, claim.rank)
+        # Best first: a node's place depends only on those that outrank it.
+        affected = set()
+        previous = None
+        while unsettled:
+            rank = heapq.heappop(unsettled)
+            if rank != previous and rank.name in self._paths:
+                self._move(rank.name, self._walk(self._paths[rank.name][0]), unsettled)
+                affected.add(rank.name)
+            previous = rank
+        return affected
+
+    def result(self, name: str) -> Address | Problem:
+        claim, path = self._paths[name]
+        holder = self._claims.queue(path[-1])[0]
+        address = type(claim.value)(path[-1])
+        if holder is claim or holder.value == claim.value:
+            return address
+        if self._reassigns:
+            network = self._config.access_network[address.version]
+            return Problem(Reason.NETWORK_FULL, f"no access address is free in {network}")
+        detail = f"access address {address} is held by {holder.rank.name} for {holder.value}"
+        return Problem(Reason.CLASH, detail, holder.rank.name)
+
+    def _walk(self, claim: Claim[Address]) -> tuple[int, ...]:
+        path = []
+        for address in sequence(claim.value, self._config):
+            path.append(address)
+            holder = self._claims.winner(address)
+            if holder is None or holder.rank >= claim.rank or holder.value == claim.value:
+                break
+        return tuple(path)
+
+    def _move(self, name: str, path: tuple[int, ...], unsettled: list[Rank]) -> None:
+        """One path is always a beginning of the other, so only their tails differ."""
+        claim, old_path = self._paths[name]
+        self._paths[name] = claim, path
+        for change, addresses in (
+            (self._claims.drop, old_path[len(path) :]),
+            (self._claims.add, path[len(old_path) :]),
+        ):
+            for address in addresses:
+                before = self._claims.winner(address)
+                change(address, claim)
+                if before is not None and before is not (after := self._claims.winner(address)):
+                    for other in self._unsettled_by(address, before, after):
+                        if other is not claim:
+                            heapq.heappush(unsettled, other.rank)
+
+    def _unsettled_by(
+        self, address: int, before: Claim[Address], after: Claim[Address] | None
+    ) -> list[Claim[Address]]:
+        """Who cares that an address changed hands. In a full network, thousands pass over each one."""
+        queue = self._claims.queue(address)
+        if after is None or not self._reassigns:
+            return list(queue)
+        return [claim for claim in queue if claim.value in (before.value, after.value)]

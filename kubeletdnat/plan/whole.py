@@ -1,0 +1,86 @@
+"""The whole plan: translations, the peers of a mesh, and who got less than they should."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from chains.addresses import Address, Destination, parse_address
+from chains.ruleset import Changes
+from kubeletdnat.cluster.member import Member
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.config import NODE, Config
+from kubeletdnat.plan.peers import MEMBER_PREFIX, Peer, PeerPlanner
+from kubeletdnat.plan.planner import Outcome, Planner, Update
+from kubeletdnat.plan.problems import Problem, Reason
+
+
+class Revision(NamedTuple):
+    """What one batch of news did to the plan."""
+
+    translations: Changes
+    peers: dict[str, Peer | None]  # what each changed peer was before, by key
+    problems: dict[str, tuple[Problem, ...]]  # those that changed, by name
+
+
+class Plan:
+    def __init__(self, config: Config, own_key: str | None = None) -> None:
+        self.config = config
+        self.nodes = Planner(config)
+        self.mesh = PeerPlanner(config, own_key) if config.wireguard else None
+        self.members: dict[str, Member] = {}
+        self.problems: dict[str, tuple[Problem, ...]] = {}
+        self.troubled: Counter[Reason] = Counter()  # nodes, by their first problem
+        self._own_key = own_key
+
+    @property
+    def translations(self) -> Mapping[Destination, Address]:
+        return self.nodes.translations
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return self.mesh.peers if self.mesh else {}
+
+    def apply(self, nodes: Mapping[str, Node | None], members: Mapping[str, Member | None]) -> Revision:
+        for name, member in members.items():
+            if member:
+                self.members[name] = member
+            else:
+                self.members.pop(name, None)
+        return self._revise(self.nodes.apply(nodes), members)
+
+    def protect(self, destinations: frozenset[Destination]) -> Revision:
+        return self._revise(self.nodes.protect(destinations), {})
+
+    def outcome(self, name: str) -> Outcome:
+        return self.nodes.outcome(name)._replace(problems=self.problems.get(name, ()))
+
+    def own_addresses(self) -> tuple[Address, ...] | None:
+        """Ours inside the mesh. None until the cluster knows us."""
+        if self.config.role == NODE:
+            name = self.config.node_name or ""
+            return self.nodes.outcome(name).access if self.nodes.node(name) else None
+        for _, member in sorted(self.members.items()):
+            if member.announcement.key == self._own_key:
+                addresses = (parse_address(text) for text in member.addresses)
+                return tuple(address for address in addresses if address is not None)
+        return None
+
+    def _revise(self, update: Update, members: Mapping[str, Member | None]) -> Revision:
+        affected = update.affected
+        peers: dict[str, Peer | None] = {}
+        if self.mesh:
+            nodes = {name: self.nodes.outcome(name) if self.nodes.node(name) else None for name in affected}
+            peers, also_affected = self.mesh.apply(nodes, members)
+            affected |= also_affected
+        changed = {}
+        for name in affected:
+            now = self.nodes.problems(name) + (self.mesh.problems(name) if self.mesh else ())
+            before = self.problems.pop(name, ())
+            if now:
+                self.problems[name] = now
+            if now != before:
+                changed[name] = now
+                if not name.startswith(MEMBER_PREFIX):
+                    self.troubled.subtract(problem.reason for problem in before[:1])
+                    self.troubled.update(problem.reason for problem in now[:1])
+        return Revision(update.translations, peers, changed)
