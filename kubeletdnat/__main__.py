@@ -1,0 +1,3 @@
+from kubeletdnat.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""The command line with which Kubermatic starts its sidecar, in Go's flag syntax."""
+
+from kubeletdnat.config.sources import FLAGS
+from kubeletdnat.errors import InputError
+
+# The profiler's and klog's flags mean nothing here.
+_IGNORED = {
+    *("pprof-listen-address", "v", "vmodule", "stderrthreshold"),
+    *("log_backtrace_at", "log_dir", "log_file", "log_file_max_size", "log-flush-frequency"),
+}
+_IGNORED_SWITCHES = {
+    "logtostderr",
+    "alsologtostderr",
+    "add_dir_header",
+    "one_output",
+    "skip_headers",
+    "skip_log_headers",
+}
+
+
+def translate(arguments: list[str], *, has_backend: bool = False) -> list[str]:
+    """The same command line for `kubeletdnat`. Our own flags are understood too."""
+    takes_value = {flag.name[2:]: bool(flag.metavar) for flag in FLAGS.values() if not flag.commands}
+    takes_value |= dict.fromkeys(_IGNORED, True) | dict.fromkeys(_IGNORED_SWITCHES, False)
+    translated = ["run"] if has_backend else ["run", "--backend=iptables"]
+    words = iter(arguments)
+    for word in words:
+        name, equals, value = word.removeprefix("-").removeprefix("-").partition("=")
+        if not word.startswith("-"):
+            raise InputError(f"unexpected argument {word!r}; a switch takes its value as -log-debug=true")
+        if name in ("h", "help", "version"):
+            return ["--version"] if name == "version" else ["run", "--help"]
+        if name not in takes_value:
+            raise InputError(f"flag provided but not defined: -{name}")
+        if not equals:
+            value = next(words, "\0") if takes_value[name] else "true"
+            if value == "\0":
+                raise InputError(f"flag needs an argument: -{name}")
+        # An empty value is Go's way to say "the default".
+        if value and name not in _IGNORED | _IGNORED_SWITCHES:
+            translated.append(f"--{name}={value}")
+    return translated

@@ -1,0 +1,98 @@
+"""The command line's grammar and help text."""
+
+import argparse
+from typing import NamedTuple, NoReturn
+
+from kubeletdnat import __version__
+from kubeletdnat.config import sources
+from kubeletdnat.errors import InputError
+
+_NETWORK = "--node-access-network 10.254.0.0/16"
+# Each command's summary, and its examples.
+COMMANDS = {
+    "run": (
+        "the sidecar: watch Nodes and keep the kernel right",
+        f"kubeletdnat run {_NETWORK} --kubeconfig /etc/kubernetes/kubeconfig",
+        f"kubeletdnat run {_NETWORK} --role gateway",
+        f"kubeletdnat run {_NETWORK} --role node --wireguard --cluster-cidr 10.244.0.0/16",
+    ),
+    "reconcile": (
+        "program the kernel once, then exit",
+        f"kubeletdnat reconcile {_NETWORK} --timeout 1m",
+        f"kubeletdnat reconcile {_NETWORK} --nodes nodes.json",
+    ),
+    "plan": (
+        "show what a round would change, and change nothing",
+        f"kubeletdnat plan {_NETWORK}",
+        f"kubeletdnat plan {_NETWORK} --exit-code -o json",
+    ),
+    "render": (
+        "print the whole desired state; needs no root and no kernel",
+        f"kubectl get nodes -o json | kubeletdnat render {_NETWORK} --nodes -",
+        f"kubeletdnat render {_NETWORK} --format nft",
+    ),
+    "status": (
+        "list the nodes, their access addresses, and whether they are programmed",
+        "kubectl exec POD -c kubeletdnat -- kubeletdnat status",
+        f"kubeletdnat status {_NETWORK} -o json",
+    ),
+    "doctor": (
+        "check each step of the path, and name the first that is broken",
+        "kubectl exec POD -c kubeletdnat -- kubeletdnat doctor worker-1",
+        f"kubeletdnat doctor {_NETWORK} --role gateway",
+    ),
+    "cleanup": (
+        "remove all that is ours, from every backend; needs no API server",
+        "kubeletdnat cleanup",
+        "kubeletdnat cleanup --chain-name my-chain --vpn-interface tun1",
+    ),
+}
+_FOOTNOTE = """\
+Every flag can also come from KUBELETDNAT_<FLAG>, such as KUBELETDNAT_NODE_ACCESS_NETWORK.
+Exit status: 0 done, 1 failed while running, 2 bad flags or input."""
+
+
+class Invocation(NamedTuple):
+    command: str
+    given: sources.Given
+    node: str | None = None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+def _epilog(examples: list[str]) -> str:
+    return "\n  ".join(["examples:", *examples]) + "\n\n" + _FOOTNOTE
+
+
+def parse(arguments: list[str]) -> Invocation:
+    parser = _Parser(
+        prog="kubeletdnat",
+        description="Lets a hosted Kubernetes control plane reach kubelets in a private network.",
+        epilog=_epilog([COMMANDS[name][1] for name in ("run", "render", "doctor")]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"kubeletdnat {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, (summary, *examples) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            prog=f"kubeletdnat {name}",
+            usage="%(prog)s [flags]" + (" [NODE]" if name == "doctor" else ""),
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog=_epilog(examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if name == "doctor":
+            command.add_argument("node", nargs="?", metavar="NODE", help="default: all of them")
+        if name in arguments:  # only the one that runs needs its flags
+            sources.add_flags(command, name)
+    arguments, switches = sources.split_switches(arguments)
+    parsed = vars(parser.parse_args(arguments))
+    given = {name: texts for name, texts in parsed.items() if name in sources.FLAGS and texts}
+    return Invocation(parsed["command"], given | switches, parsed.get("node"))

@@ -1,0 +1,74 @@
+"""`kubeletdnat reconcile`."""
+
+import logging
+import math
+import time
+
+from chains.errors import KernelError
+from kubeletdnat.cli.terminal import read_cluster
+from kubeletdnat.cluster import snapshot as snapshots
+from kubeletdnat.cluster.snapshot import Snapshot
+from kubeletdnat.config import NODE, Config
+from kubeletdnat.doctor.findings import count
+from kubeletdnat.errors import ApiError, InputError
+from kubeletdnat.host import mesh_link
+from kubeletdnat.host.keys import KeyPair
+from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.host.privileges import require_net_admin
+from kubeletdnat.mesh.announce import Announcer
+from kubeletdnat.sync import Sync
+
+log = logging.getLogger(__name__)
+
+
+def main(config: Config) -> int:
+    snapshot = read_cluster(config)
+    require_net_admin()
+    netlink, pair = Netlink(), None
+    if config.wireguard:
+        pair = mesh_link.ensure_key(config, netlink)
+        snapshot = _join(config, netlink, pair, snapshot)
+    sync = Sync(config, netlink, pair)
+    sync.protect(snapshot.api)
+    sync.learn(snapshot.nodes, snapshot.members)
+    sync.read_routes()
+    if sync.refused_routes:
+        raise InputError(f"refused: {sync.refused_routes[0]}")
+    log.info("chose a backend", extra={"fields": {"backend": sync.backend.name, "why": sync.why_backend}})
+    if not snapshot.nodes:
+        log.warning(
+            "there are no Nodes, so every translation goes", extra={"fields": {"source": snapshot.source}}
+        )
+
+    report = sync.round(math.inf)
+    if report.failures:
+        raise KernelError("; ".join(dict.fromkeys(map(str, report.failures.values()))))
+    plan = sync.plan
+    done = f"updated {', '.join(dict.fromkeys(report.wrote))}" if report.wrote else "nothing to change"
+    troubled = f", {plan.troubled.total()} with a problem" if plan.troubled.total() else ""
+    state = f"{count(len(plan.translations), 'rule')} for {count(len(plan.nodes), 'node')}{troubled}"
+    print(f"{state}, on {sync.backend.name}: {done}")
+    return 0
+
+
+def _join(config: Config, netlink: Netlink, pair: KeyPair, snapshot: Snapshot) -> Snapshot:
+    """Announce ourselves, and read the cluster again with us in it."""
+    name = config.node_name or ""
+    if config.nodes_file is not None:
+        if config.role != NODE or name not in snapshot.nodes:
+            raise InputError("--wireguard with --nodes needs --role node, and our own Node in the file")
+        return snapshot
+    announcer = Announcer(config, snapshots.connect(config), netlink, pair.public)
+    if config.role != NODE:
+        announcer.renew_lease()
+        return read_cluster(config)
+    deadline = time.monotonic() + config.timeout
+    while name not in snapshot.nodes:
+        if time.monotonic() > deadline:
+            raise ApiError(
+                f"gave up after {config.timeout:g}s: there is no Node named {name}; check --node-name"
+            )
+        time.sleep(1)
+        snapshot = read_cluster(config)
+    announcer.annotate(snapshot.nodes[name])
+    return read_cluster(config)

@@ -1,0 +1,29 @@
+"""`kubeletdnat run`."""
+
+import logging
+import os
+from typing import NoReturn
+
+from kubeletdnat.config import Config
+from kubeletdnat.controller import Controller, ThreadDiedError
+from kubeletdnat.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def main(config: Config) -> NoReturn:
+    if config.nodes_file is not None:
+        raise InputError("run follows the API server and takes no --nodes; use reconcile for a file")
+    controller = Controller(config)
+    status = 1
+    try:
+        controller.run()
+    except SystemExit:
+        log.info("stopping; the rules stay")
+        status = 0
+    except ThreadDiedError as error:
+        log.error("stopping; the rules stay", extra={"fields": {"error": str(error)}})
+    except Exception:
+        log.exception("stopping; the rules stay")
+    # At once: the other threads may be deep in a read, and there is nothing to save.
+    os._exit(status)

@@ -1,0 +1,84 @@
+"""Colour, tables, progress and JSON. `rich` is imported on use."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from kubeletdnat.cluster import snapshot
+from kubeletdnat.config import Config
+from kubeletdnat.observe.logs import printable
+
+if TYPE_CHECKING:
+    from rich.progress import TaskID
+
+# Text and its style. It is never read as markup, since much of it comes from Nodes.
+Styled = tuple[str, str]
+Cell = str | Styled
+
+
+def read_cluster(config: Config) -> snapshot.Snapshot:
+    """On a terminal, a list of more than one page shows its progress."""
+    if not sys.stderr.isatty():
+        return snapshot.take(config)
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+    bar = Progress(
+        "listing Nodes", BarColumn(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
+    )
+    task: TaskID = bar.add_task("", total=None)
+
+    def advance(count: int, total: int | None) -> None:
+        bar.update(task, completed=count, total=total)
+        if count != total:
+            bar.start()
+
+    try:
+        return snapshot.take(config, advance)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_lines(lines: Iterable[Iterable[Cell]]) -> None:
+    """Lines are never wrapped or cut, so that they can be searched."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console()
+    for line in lines:
+        parts = [(printable(text), style) for text, style in map(_styled, line)]
+        if console.is_terminal:
+            console.print(Text.assemble(*parts), soft_wrap=True)
+        else:
+            print("".join(text for text, _ in parts))
+
+
+def columns(rows: list[list[Cell]], indent: str = "") -> list[list[Cell]]:
+    """Pad each cell but a row's last, so that the rows line up."""
+    styled = [[(printable(text), style) for text, style in map(_styled, row)] for row in rows]
+    for row in styled:
+        while len(row) > 1 and not row[-1][0]:
+            row.pop()
+    widths = [
+        max(len(row[n][0]) for row in styled if n < len(row)) for n in range(max(map(len, styled), default=0))
+    ]
+    return [
+        [
+            indent,
+            *((text.ljust(width + 2), style) for (text, style), width in zip(row[:-1], widths, strict=False)),
+            row[-1],
+        ]
+        for row in styled
+    ]
+
+
+def _styled(cell: Cell) -> Styled:
+    return (cell, "") if isinstance(cell, str) else cell

@@ -1,0 +1,45 @@
+"""The cluster at one moment, for the commands that run once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from chains.addresses import Destination
+from kubeletdnat.cluster import watch
+from kubeletdnat.cluster.member import Member, members
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.config import Config
+
+if TYPE_CHECKING:
+    from kubeletdnat.cluster.client import Client
+
+Progress = Callable[[int, int | None], None]
+
+
+class Snapshot(NamedTuple):
+    nodes: dict[str, Node]
+    members: dict[str, Member]
+    api: frozenset[Destination]  # where we reach the API server
+    source: str
+
+
+def connect(config: Config) -> Client:
+    from kubeletdnat.cluster.client import Client  # slow to import, and a file does without
+
+    return Client(config.kubeconfig, config.context, config.master)
+
+
+def take(config: Config, progress: Progress | None = None) -> Snapshot:
+    if config.nodes_file is not None:
+        from kubeletdnat.cluster.files import read_nodes
+
+        nodes = {node.name: node for node in read_nodes(config.nodes_file, config.selector)}
+        api = connect(config).endpoints() if config.kubeconfig or config.master else frozenset()
+        return Snapshot(nodes, {}, api, "stdin" if config.nodes_file == "-" else config.nodes_file)
+    client = connect(config)
+    nodes = watch.list_all(client, watch.nodes(str(config.selector or "")), config.timeout, progress)
+    leases = (
+        watch.list_all(client, members(config.member_namespace), config.timeout) if config.wireguard else {}
+    )
+    return Snapshot(nodes, leases, client.endpoints(), client.server)

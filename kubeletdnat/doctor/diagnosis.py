@@ -1,0 +1,94 @@
+"""The steps in the order in which a packet depends on them."""
+
+from collections.abc import Callable, Iterator
+
+from chains.commits import NEEDS_NET_ADMIN
+from chains.errors import KernelError
+from kubeletdnat.cluster.snapshot import Snapshot
+from kubeletdnat.config import Config
+from kubeletdnat.doctor import netfilter, network, nodes, reach
+from kubeletdnat.doctor.case import Case
+from kubeletdnat.doctor.findings import Finding, broken, count, ok, skipped
+from kubeletdnat.errors import ApiError
+from kubeletdnat.host import mesh_link
+from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.host.privileges import require_net_admin
+from kubeletdnat.plan import roles
+from kubeletdnat.sync import Sync
+
+
+def diagnose(config: Config, node: str | None, read_cluster: Callable[[], Snapshot]) -> dict[str, Finding]:
+    """A broken step stops only those that cannot do without it."""
+    checks = _checks(config)
+    findings = dict(_examine(config, node, read_cluster, checks))
+    last = next(reversed(findings))
+    return {
+        step: findings.get(step, skipped(f"needs {last}"))
+        for step in ("privileges", "backend", "api", *checks)
+    }
+
+
+def _checks(config: Config) -> dict[str, Callable[[Case], Finding]]:
+    frame = roles.frame(config)
+    steps = (
+        ("node", nodes.check_nodes, True),
+        ("rule", netfilter.check_rule, True),
+        ("jump", netfilter.check_jump, True),
+        ("masquerade", netfilter.check_masquerade, True),
+        ("filters", netfilter.check_filters, frame.path_mtu or frame.guarded or frame.sealed),
+        ("foreign-rules", netfilter.check_foreign_rules, True),
+        ("interface", network.check_interface, True),
+        ("forwarding", network.check_forwarding, roles.forwards(config)),
+        ("routes", network.check_routes, True),
+        ("overlap", network.check_overlap, True),
+        ("peer", reach.check_peers, config.wireguard),
+        ("connect", reach.check_connect, True),
+    )
+    return {name: check for name, check, applies in steps if applies}
+
+
+def _examine(
+    config: Config,
+    node: str | None,
+    read_cluster: Callable[[], Snapshot],
+    checks: dict[str, Callable[[Case], Finding]],
+) -> Iterator[tuple[str, Finding]]:
+    try:
+        require_net_admin()
+    except KernelError:
+        remedy = f"Run this inside the sidecar's container, which must {NEEDS_NET_ADMIN}."
+        yield "privileges", broken("this process lacks the NET_ADMIN capability", remedy)
+        return
+    yield "privileges", ok("NET_ADMIN")
+
+    netlink = Netlink()
+    try:
+        sync = Sync(config, netlink, mesh_link.find_key(config, netlink) if config.wireguard else None)
+        api = _learn_cluster(sync, read_cluster)
+        sync.read_routes()
+        case = Case(sync, netlink, sync.backend.compare(sync.plan.translations), node, not api.remedy)
+    except KernelError as error:
+        yield "backend", broken(str(error), "Mend that, or choose another --backend.")
+        return
+    yield "backend", ok(f"{sync.backend.name}: {sync.why_backend}")
+    yield "api", api
+
+    for name, check in checks.items():
+        try:
+            yield name, check(case)
+        except KernelError as error:
+            yield name, broken(str(error), "This step could not be checked. Mend that first.")
+
+
+def _learn_cluster(sync: Sync, read_cluster: Callable[[], Snapshot]) -> Finding:
+    try:
+        snapshot = read_cluster()
+    except ApiError as error:
+        remedy = {
+            401: "Renew the credentials in the kubeconfig.",
+            403: "Bind the missing rights to our user; manifests/ has the roles.",
+        }.get(error.status or 0, "Check that the API server is up, and the address and CA in the kubeconfig.")
+        return broken(str(error), f"{remedy} Rules in the kernel keep working, but do not follow the Nodes.")
+    sync.protect(snapshot.api)
+    sync.learn(snapshot.nodes, snapshot.members)
+    return ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}")

@@ -1,0 +1,43 @@
+"""What a step of the diagnosis finds."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class State(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    BROKEN = "broken"
+    SKIPPED = "skipped"
+
+
+class Finding(NamedTuple):
+    state: State
+    detail: str
+    remedy: str = ""
+
+
+def ok(detail: str) -> Finding:
+    return Finding(State.OK, detail)
+
+
+def warning(detail: str, remedy: str = "") -> Finding:
+    return Finding(State.WARNING, detail, remedy)
+
+
+def broken(detail: str, remedy: str) -> Finding:
+    return Finding(State.BROKEN, detail, remedy)
+
+
+def skipped(why: str) -> Finding:
+    return Finding(State.SKIPPED, why)
+
+
+def first_of(items: Sequence[str]) -> str:
+    """The first, and how many are like it."""
+    return items[0] + (f" (and {len(items) - 1} more)" if len(items) > 1 else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

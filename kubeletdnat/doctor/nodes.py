@@ -1,0 +1,86 @@
+"""Does the plan give the node what it needs?"""
+
+from kubeletdnat.doctor.case import Case
+from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
+from kubeletdnat.plan.planner import Outcome
+from kubeletdnat.plan.problems import Reason
+
+_REMEDIES = {
+    Reason.MALFORMED: "Look at `kubectl get node {node} -o yaml`, and at whatever writes that field.",
+    Reason.NO_ADDRESS: (
+        "Check the kubelet's --node-ip and the cloud controller, then --node-cidr and --exclude-cidr."
+    ),
+    Reason.TOO_MANY_ADDRESSES: "Find out what writes so many addresses to {node}.",
+    Reason.NO_TARGET: (
+        "If it has only an ExternalIP, set --target-address-types InternalIP,ExternalIP at both ends. "
+        "If it has only the other address family, add a --node-access-network for that."
+    ),
+    Reason.BAD_PORT: "Mend the kubelet's --port, or add the port with --allowed-port.",
+    Reason.CLASH: (
+        "Set --on-clash reassign at both ends of the tunnel, or give {node} or {holder} another address."
+    ),
+    Reason.NETWORK_FULL: "Use a larger --node-access-network at both ends.",
+    Reason.ADDRESS_TAKEN: (
+        "A connection to that address reaches {holder}. Delete that Node if it is dead. If the two share it "
+        "behind a NAT, put InternalIP first in the API server's --kubelet-preferred-address-types."
+    ),
+    Reason.PROTECTED: (
+        "{node} claims an address and port that are not its own. Mend its status, or delete it."
+    ),
+    Reason.NO_KEY: "Start `kubeletdnat run --role node --wireguard` on {node}, and read its log.",
+    Reason.BAD_KEY: "Start the agent on {node}. It publishes the right key by itself.",
+    Reason.KEY_TAKEN: (
+        "{node} may be a clone of {holder}. Delete the key file on {node} and restart its agent."
+    ),
+    Reason.BAD_PREFIX: (
+        "Widen --cluster-cidr on every member, or register {node} again with another pod CIDR."
+    ),
+    Reason.PREFIX_TAKEN: (
+        "Delete {holder} if it is dead. Otherwise register {node} again with other addresses."
+    ),
+    Reason.BAD_ENDPOINT: "Give the agent on {node} an --endpoint outside the networks that the mesh routes.",
+}
+
+
+def check_nodes(case: Case) -> Finding:
+    if not case.knows_nodes:
+        return skipped("needs the Nodes")
+    if not case.outcomes and case.asked_for:
+        selected = f" that matches --selector {case.config.selector}" if case.config.selector else ""
+        return broken(
+            f"there is no Node named {case.asked_for}{selected}", "`kubeletdnat status` lists the nodes."
+        )
+    if not case.outcomes:
+        return warning("there are no Nodes")
+    troubled = [outcome for outcome in case.outcomes if outcome.problems]
+    # Asked about all, we do not cry wolf over a node that is down anyway, or has another address that works.
+    if grave := [outcome for outcome in troubled if case.asked_for or _is_cut_off(outcome)]:
+        return broken(*_explain(grave))
+    if troubled:
+        return warning(*_explain(troubled))
+    if not case.asked_for:
+        return ok(f"{count(len(case.outcomes), 'node')}, none with a problem")
+    (outcome,) = case.outcomes
+    mapping = ", ".join(
+        f"{target} has access address {access}"
+        for target, access in zip(outcome.wish.targets, outcome.access, strict=True)
+    )
+    return ok(mapping) if outcome.node.ready else warning(f"{mapping}, but the Node is not Ready")
+
+
+def _is_cut_off(outcome: Outcome) -> bool:
+    reasons = {problem.reason for problem in outcome.problems}
+    has_a_way = outcome.translations and reasons <= {
+        Reason.ADDRESS_TAKEN,
+        Reason.NO_TARGET,
+        Reason.TOO_MANY_ADDRESSES,
+    }
+    return outcome.node.ready and not has_a_way
+
+
+def _explain(outcomes: list[Outcome]) -> tuple[str, str]:
+    lines = [f"{got.node.name}: {got.problems[0].reason}: {got.problems[0].detail}" for got in outcomes]
+    problem = outcomes[0].problems[0]
+    return first_of(lines), _REMEDIES[problem.reason].format(
+        node=outcomes[0].node.name, holder=problem.holder
+    )

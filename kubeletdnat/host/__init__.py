@@ -1,0 +1,1 @@
+"""The kernel's state other than netfilter: links, routes, sysctls and WireGuard."""

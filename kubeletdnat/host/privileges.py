@@ -1,0 +1,14 @@
+"""Whether we may program the network at all."""
+
+from pathlib import Path
+
+from chains.commits import NEEDS_NET_ADMIN
+from chains.errors import KernelError
+
+_NET_ADMIN = 12
+
+
+def require_net_admin() -> None:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    if not int(status["CapEff"], 16) >> _NET_ADMIN & 1:
+        raise KernelError(f"not permitted to read or change the network: {NEEDS_NET_ADMIN}")

@@ -1,0 +1,114 @@
+"""The `wg` tool, which configures the kernel's WireGuard and wireguard-go alike.
+
+Private keys pass through its standard input and output only. No error quotes either.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from chains.addresses import Destination, Network, parse_destination
+from chains.errors import KernelError, UnavailableError
+from chains.process import find_tool, run_tool
+from kubeletdnat.config import values
+
+# Holds a NAT's mapping open, and makes a peer behind one call first.
+KEEPALIVE_SECONDS = 25
+# WireGuard renews a session every two minutes, and gives it up after three.
+SESSION_SECONDS = 180
+HANDSHAKE_STATES = ("fresh", "stale", "never")
+
+_NONE = "(none)"
+_KEY = re.compile(r"[A-Za-z0-9+/]{43}=")
+_REMOVALS_PER_CALL = 500
+
+
+class LivePeer(NamedTuple):
+    endpoint: Destination | None
+    allowed: frozenset[Network]
+    handshake: int  # Unix time, or 0 for never
+    keepalive: int
+    has_preshared_key: bool
+
+
+@dataclass(frozen=True)
+class Device:
+    private_key: str | None = field(repr=False)
+    public_key: str | None
+    port: int
+    peers: dict[str, LivePeer]
+
+
+class Setting(NamedTuple):
+    """A peer to write. Without an endpoint it keeps the one that it has."""
+
+    key: str
+    allowed: frozenset[Network]
+    endpoint: Destination | None
+
+
+def handshake_state(peer: LivePeer, now: float) -> str:
+    if not peer.handshake:
+        return "never"
+    return "fresh" if now - peer.handshake < SESSION_SECONDS else "stale"
+
+
+def public_key(private: str) -> str:
+    return _run("pubkey", stdin=private + "\n").strip()
+
+
+def show(interface: str) -> Device:
+    return parse_dump(_run("show", interface, "dump"))
+
+
+def parse_dump(text: str) -> Device:
+    try:
+        first, *rows = (line.split("\t") for line in text.splitlines())
+        private, public, port, _ = first
+        peers = {
+            key: LivePeer(
+                parse_destination(endpoint),
+                frozenset(values.network(prefix) for prefix in allowed.split(",") if prefix != _NONE),
+                int(handshake),
+                0 if keepalive == "off" else int(keepalive),
+                preshared != _NONE,
+            )
+            for key, preshared, endpoint, allowed, handshake, _, _, keepalive in rows
+        }
+        return Device(
+            None if private == _NONE else private, None if public == _NONE else public, int(port), peers
+        )
+    except ValueError:
+        raise KernelError("cannot read the output of wg show") from None
+
+
+def set_identity(interface: str, private: str, port: int) -> None:
+    _run("addconf", interface, "/dev/stdin", stdin=f"[Interface]\nPrivateKey={private}\nListenPort={port}\n")
+
+
+def set_peers(interface: str, settings: Iterable[Setting]) -> None:
+    """Touches these peers and no other."""
+    lines = []
+    for key, allowed, endpoint in settings:
+        lines += ["[Peer]", f"PublicKey={key}", f"PersistentKeepalive={KEEPALIVE_SECONDS}"]
+        lines += [f"AllowedIPs={prefix}" for prefix in allowed]
+        lines += [f"Endpoint={endpoint}"] if endpoint else []
+    if lines:
+        _run("addconf", interface, "/dev/stdin", stdin="\n".join([*lines, ""]))
+
+
+def remove_peers(interface: str, public_keys: list[str]) -> None:
+    """`wg` can name a peer to remove only in its arguments. These keys are public: each was on a Node."""
+    for start in range(0, len(public_keys), _REMOVALS_PER_CALL):
+        batch = public_keys[start : start + _REMOVALS_PER_CALL]
+        _run("set", interface, *(word for key in batch for word in ("peer", key, "remove")))
+
+
+def _run(*arguments: str, stdin: str = "") -> str:
+    if not (tool := find_tool("wg")):
+        raise UnavailableError("wg is not installed; it is in the package wireguard-tools")
+    output = run_tool([tool, *arguments], stdin)
+    if output.status != 0:
+        raise KernelError(f"wg {arguments[0]} failed: {_KEY.sub('(a key)', output.complaint())}")
+    return output.stdout

@@ -1,0 +1,1 @@
+"""Membership of the mesh: announcing ourselves, and noticing members that have died."""

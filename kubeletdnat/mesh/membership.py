@@ -1,0 +1,97 @@
+"""The loops that keep a sidecar in the mesh. They call the API server, so they have threads of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from chains.errors import KernelError
+from kubeletdnat.cluster import watch
+from kubeletdnat.cluster.member import Member, members
+from kubeletdnat.cluster.node import Node
+from kubeletdnat.config import NODE, Config
+from kubeletdnat.errors import ApiError
+from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.mesh.announce import Announcer
+from kubeletdnat.mesh.roster import Roster
+
+if TYPE_CHECKING:
+    from kubeletdnat.cluster.client import Client
+
+_PATROL_SECONDS = 0.25
+_LONGEST_CALLS = 300.0
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(
+        self, config: Config, client: Client, key: str, deliver: Callable[[dict[str, Member | None]], None]
+    ) -> None:
+        self._config, self._client, self._key = config, client, key
+        self.leases = members(config.member_namespace)
+        self._roster = Roster(deliver, lambda: watch.list_all(client, self.leases, 0), config.member_ttl, key)
+        self._own_node: Node | None = None
+        self._prompt = threading.Event()
+
+    def hear_members(self, changes: Mapping[str, Member | None]) -> None:
+        self._roster.hear(changes, time.monotonic())
+        if None in changes.values():  # it may be our own
+            self.prompt()
+
+    def hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
+        if self._config.role == NODE and (name := self._config.node_name or "") in changes:
+            self._own_node = changes[name]
+            self.prompt()
+
+    def hear_network(self) -> None:
+        if self._config.endpoint:  # our address may have changed
+            self.prompt()
+
+    def prompt(self) -> None:
+        self._prompt.set()
+
+    def keep_announcing(self, alive: Callable[[float], None], on_failure: Callable[[str], None]) -> None:
+        config = self._config
+        announcer = Announcer(config, self._client, Netlink(), self._key)
+        period = config.resync_period if config.role == NODE else config.member_ttl / 4
+        complaint = ""
+        while True:
+            alive(period + _LONGEST_CALLS)
+            self._prompt.clear()
+            try:
+                if config.role != NODE:
+                    announcer.renew_lease()
+                elif node := self._own_node:
+                    announcer.annotate(node)
+                complaint = ""
+            except (ApiError, KernelError) as error:
+                on_failure("announce")
+                if str(error) != complaint:
+                    log.warning(
+                        "cannot announce ourselves; trying again", extra={"fields": {"error": str(error)}}
+                    )
+                complaint = str(error)
+            # The pause also keeps two agents with one name from fighting at full speed.
+            pause = min(1.0, period / 4)
+            time.sleep(pause)
+            if not complaint:
+                self._prompt.wait(period - pause)
+
+    def keep_patrolling(self, alive: Callable[[float], None]) -> None:
+        while True:
+            alive(_LONGEST_CALLS)
+            for member in self._roster.patrol(time.monotonic):
+                if self._config.role != NODE:
+                    self._bury(member)
+            time.sleep(_PATROL_SECONDS)
+
+    def _bury(self, member: Member) -> None:
+        """Free its address. Another replica may be quicker, or the member may renew just now."""
+        with contextlib.suppress(ApiError):
+            path = f"{self.leases.path}/{member.name}"
+            self._client.call("DELETE", path, body={"preconditions": {"resourceVersion": member.version}})

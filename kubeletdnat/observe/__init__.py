@@ -1,0 +1,1 @@
+"""What we tell people and Prometheus: logs, metrics, health, and the probe."""

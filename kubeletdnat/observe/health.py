@@ -1,0 +1,23 @@
+"""Whether we are ready, and whether any loop is stuck."""
+
+import time
+from collections.abc import Callable
+
+
+class Health:
+    def __init__(self) -> None:
+        # Never unset: an unready sidecar takes its API server out of service.
+        self.is_ready = False
+        self._deadlines: dict[str, float] = {}
+
+    def pulse(self, loop: str) -> Callable[[float], None]:
+        """A function by which the loop promises to call it again within so many seconds."""
+
+        def promise(seconds: float) -> None:
+            self._deadlines[loop] = time.monotonic() + seconds
+
+        return promise
+
+    def stuck(self) -> list[str]:
+        now = time.monotonic()
+        return sorted(loop for loop, deadline in self._deadlines.copy().items() if deadline < now)
