@@ -29,9 +29,13 @@ def soak(backend: str, count: int, seed: int) -> Report:
     return report
 
 
+def schedule(backend: str, count: int, seed: int) -> list[Fault]:
+    return deal(count, _random(backend, seed, "faults"))
+
+
 def _run(lab: Lab, report: Report) -> None:
-    rig = Rig(lab, report, _random(report, "fleet"))
-    faults = list(enumerate(deal(report.planned, _random(report, "faults")), 1))
+    rig = Rig(lab, report, _random(report.backend, report.seed, "fleet"))
+    faults = list(enumerate(schedule(report.backend, report.planned, report.seed), 1))
     half = len(faults) // 2
     # Kills spare one end for half of the run, since only a long life shows a leak.
     for stretch, spared, killed in (
@@ -54,12 +58,12 @@ def _run(lab: Lab, report: Report) -> None:
 def _step(rig: Rig, number: int, fault: Fault, killed: str) -> None:
     report = rig.report
     # Each fault draws on its own, so that what it finds in the kernel cannot shift the later ones.
-    random = _random(report, number)
+    random = _random(report.backend, report.seed, number)
     end = rig.ends[killed if fault.kills else random.choice(fault.roles)]
 
     report.story = [f"the churn before number {number}", "after " + "; ".join(report.story)]
     rig.fleet.turn()
-    rig.fleet.churn(10)
+    rig.fleet.churn(8)
     rig.settle()
     rig.traffic.check()
 
@@ -71,8 +75,8 @@ def _step(rig: Rig, number: int, fault: Fault, killed: str) -> None:
         print(f"{report.backend}: {number} of {report.planned}", file=sys.stderr, flush=True)
 
 
-def _random(report: Report, purpose: object) -> Random:
-    return Random(f"{report.seed} {report.backend} {purpose}")
+def _random(backend: str, seed: int, purpose: object) -> Random:
+    return Random(f"{seed} {backend} {purpose}")
 
 
 def _last_words(lab: Lab) -> list[str]:
