@@ -1,5 +1,7 @@
 """What can go wrong between us and the kernel."""
 
+NEEDS_NET_ADMIN = "run as uid 0 with the NET_ADMIN capability"
+
 
 class KernelError(Exception):
     """A read or write of kernel state failed. The message names the cause and, where known, the remedy."""

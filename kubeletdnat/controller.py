@@ -62,8 +62,11 @@ class Controller:
         self._doorbells: dict[Doorbell, Callable[[], None]] = {
             Doorbell(self._network.fileno()): self._hear_network
         }
+        self._resync_interval = config.resync_period
         if (descriptor := self._sync.backend.watch()) is not None:
             self._doorbells[Doorbell(descriptor)] = self._sync.suspect_rules
+        else:
+            self._resync_interval /= 2  # so that the repair too falls within the period
         self._plan_lock = threading.Lock()  # the probe reads the plan
         self._dead_threads: list[str] = []
         self._news_at: float | None = None
@@ -78,7 +81,7 @@ class Controller:
         self._start_threads()
         self._wait_for_the_cluster()
         alive = self._health.pulse("sync")
-        self._next_resync = time.monotonic() + self._config.resync_period
+        self._next_resync = time.monotonic() + self._resync_interval
         self._next_full_read = time.monotonic() + _FULL_READ_PERIOD
         while True:
             alive(self._config.resync_period + _LONGEST_ROUND)
@@ -143,7 +146,7 @@ class Controller:
     def _resync(self, now: float) -> None:
         """Look for what no doorbell announces. A large table that nobody has touched is not read."""
         sync = self._sync
-        self._next_resync = now + self._config.resync_period
+        self._next_resync = now + self._resync_interval
         with self._plan_lock:
             sync.protect(self._client.endpoints())
         sync.suspect_rules()

@@ -11,6 +11,7 @@ from chains.iptables.restore import Edit
 from chains.iptables.rules import Layout
 from chains.iptables.tools import Tools
 from chains.iptables.tree import Tree
+from chains.nfnetlink import any_chain_mentions
 from chains.ruleset import Changes, Difference, Frame, Translations
 
 # A table is known by its family and name.
@@ -58,7 +59,7 @@ class Iptables:
             self._tools[family].read(table)
 
     def holds_rules(self) -> bool:
-        return any(reading.edit for reading in self._read({}, _EVERY_TABLE))
+        return bool(self._removals())
 
     def compare(self, translations: Translations) -> Difference:
         return _describe(list(self._read(self._grow(translations), _EVERY_TABLE)))
@@ -80,7 +81,7 @@ class Iptables:
                 self._commit(family, "nat", edit.lines())
 
     def remove(self) -> bool:
-        readings = [reading for reading in self._read({}, _EVERY_TABLE) if reading.edit]
+        readings = self._removals()
         for reading in readings:
             self._apply(reading, None)
         return bool(readings)
@@ -100,6 +101,12 @@ class Iptables:
         if self._witness:
             self._witness.close()
         self._witness = None
+
+    def _removals(self) -> list[_Reading]:
+        # A table with no chain of ours may be huge, or unreadable, and is none of our business.
+        if not self._is_legacy and not any_chain_mentions(self._frame.chain, rules.prefix(self._frame.chain)):
+            return []
+        return [reading for reading in self._read({}, _EVERY_TABLE) if reading.edit]
 
     def _grow(self, translations: Translations) -> dict[int, Tree]:
         return {

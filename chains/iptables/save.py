@@ -8,7 +8,8 @@ from chains.errors import KernelError
 Chains = dict[str, list[str]]
 
 # A rule runs to the end of its line, but the quoted value of an option may hold anything, line ends too.
-_RULE = re.compile(r'-A (\S+) ?((?:--[a-z-]++ "(?:[^"\\]|\\.)*+"|[^ \n]++| )*+)\n', re.DOTALL)
+_OPENING = '--[a-z-]++ "'
+_RULE = re.compile(rf'-A (\S+) ?((?:{_OPENING}(?:[^"\\]|\\.)*+"|(?!{_OPENING})[^ \n]++| )*+)\n', re.DOTALL)
 
 
 def parse(text: str, table: str) -> Chains:

@@ -2,8 +2,7 @@
 
 import re
 
-from chains.commits import NEEDS_NET_ADMIN
-from chains.errors import KernelError, TooLargeError, UnavailableError
+from chains.errors import NEEDS_NET_ADMIN, KernelError, TooLargeError, UnavailableError
 from chains.iptables import legacy
 from chains.iptables.save import Chains, parse
 from chains.process import Output, find_tool, run_tool

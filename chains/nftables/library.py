@@ -3,8 +3,8 @@
 import ctypes
 import functools
 
-from chains.commits import generation
 from chains.errors import KernelError, TooLargeError, UnavailableError
+from chains.nfnetlink import generation
 
 # NFT_CTX_OUTPUT_NUMERIC_PRIO: which priorities have names differs between versions.
 _NUMERIC_PRIORITY = 1 << 8

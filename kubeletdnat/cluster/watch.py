@@ -96,7 +96,8 @@ def list_all(
         try:
             return _list(client, resource, deadline, report)[1]
         except ApiError as error:
-            if not may_pass(error):
+            # A server that has only just come up refuses everybody until it has read its roles.
+            if not may_pass(error) and not (cause and error.status == 403):
                 raise
             if cause is None or not isinstance(error, OverdueError):  # our own deadline explains less
                 cause = error

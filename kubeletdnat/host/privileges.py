@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from chains.commits import NEEDS_NET_ADMIN
-from chains.errors import KernelError
+from chains.errors import NEEDS_NET_ADMIN, KernelError
 
 _NET_ADMIN = 12
 

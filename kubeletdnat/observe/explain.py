@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chains.addresses import Address, Destination, parse_address
-from chains.ruleset import Changes
+from chains.ruleset import Change, Changes
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import CONTROL_PLANE
 from kubeletdnat.plan.planner import Outcome
@@ -55,53 +55,51 @@ def field_changes(before: object, after: object) -> list[str]:
 
 def by_node(changes: Changes, plan: Plan) -> list[NodeDiff]:
     """The kernel keeps no names, so a translation that must go is traced by its addresses."""
-    outcomes = (
-        {name: plan.outcome(name) for name in sorted(plan.nodes.names(), reverse=True)} if changes else {}
-    )
-    owners = {address: name for name, got in outcomes.items() for address in got.wish.addresses + got.access}
-    grouped: dict[str | None, list[Entry]] = defaultdict(list)
+    names = sorted(plan.nodes.names(), reverse=True) if changes else []
+    outcomes = {name: plan.outcome(name) for name in names}
+    owners: dict[Address | None, str] = {
+        address: name for name, got in outcomes.items() for address in got.wish.addresses + got.access
+    }
+    # What a node's other translations led to until now was that node's too.
+    for key, (before, _) in changes.items():
+        if before is not None and (holder := plan.nodes.holder(key)):
+            owners.setdefault(before, holder)
+    grouped: dict[str | None, Changes] = defaultdict(dict)
     for key in sorted(changes, key=Destination.sort_key):
-        before, after = changes[key]
-        name = plan.nodes.holder(key) or owners.get(key.address) or (owners.get(before) if before else None)
-        field = _source(outcomes[name], key, after, plan) if name else ""
-        grouped[name].append(Entry(key, before, after, field))
-    return [
-        NodeDiff(name, entries, _fields(outcomes[name], entries, plan) if name else [])
-        for name, entries in sorted(grouped.items(), key=lambda item: (item[0] is None, item[0]))
+        name = plan.nodes.holder(key) or owners.get(key.address) or owners.get(changes[key].before)
+        grouped[name][key] = changes[key]
+    diffs = [_diff(outcomes[name], grouped[name], plan) for name in sorted(filter(None, grouped))]
+    if None in grouped:
+        diffs.append(NodeDiff(None, [Entry(key, *change, "") for key, change in grouped[None].items()], []))
+    return diffs
+
+
+def _diff(outcome: Outcome, changes: Changes, plan: Plan) -> NodeDiff:
+    """Rebuild from the kernel's rules what the node looked like, and compare."""
+    then = {key: to for key, to in outcome.translations.items() if key not in changes}
+    then |= {key: before for key, (before, _) in changes.items() if before is not None}
+    fields = []
+    if then and outcome.translations:
+        fields = field_changes(_as_fields(then, plan), _as_fields(outcome.translations, plan))
+    # An address that is on both sides at different ports has changed only its port.
+    ported = {key.address for key in then} & {key.address for key in outcome.translations}
+    entries = [
+        Entry(key, *change, _source(outcome, key, change, ported, plan)) for key, change in changes.items()
     ]
+    return NodeDiff(outcome.node.name, entries, fields)
 
 
-def _source(outcome: Outcome, key: Destination, after: Address | None, plan: Plan) -> str:
-    is_outbound = plan.config.role == CONTROL_PLANE
-    kind = _type_of(outcome.node, key.address if is_outbound else after)
-    if after is not None:
-        return f"{ADDRESSES_FIELD}[{kind}]" + (
-            ", --extra-port" if is_outbound and key.port != outcome.wish.port else ""
-        )
-    if (
-        is_outbound
-        and kind
-        and outcome.access
-        and key.port not in (outcome.wish.port, *plan.config.extra_ports)
-    ):
-        return PORT_FIELD
-    return outcome.problems[0].reason if outcome.problems else ADDRESSES_FIELD
+def _source(outcome: Outcome, key: Destination, change: Change, ported: set[Address], plan: Plan) -> str:
+    if change.after is None and outcome.problems:
+        return outcome.problems[0].reason
+    if key.address in ported and None in change:
+        return "--extra-port" if key.port in plan.config.extra_ports else PORT_FIELD
+    kind = _type_of(outcome.node, key.address if plan.config.role == CONTROL_PLANE else change.after)
+    return f"{ADDRESSES_FIELD}[{kind}]" if kind and change.after is not None else ADDRESSES_FIELD
 
 
 def _type_of(node: Node, address: Address | None) -> str:
     return next((entry.type for entry in node.addresses if parse_address(entry.address) == address), "")
-
-
-def _fields(outcome: Outcome, entries: list[Entry], plan: Plan) -> list[str]:
-    """Rebuild from the kernel's rules what the node looked like, and compare."""
-    before = dict(outcome.translations)
-    for entry in entries:
-        before.pop(entry.destination, None)
-        if entry.before is not None:
-            before[entry.destination] = entry.before
-    if not (before and outcome.translations):
-        return []
-    return field_changes(_as_fields(before, plan), _as_fields(outcome.translations, plan))
 
 
 def _as_fields(translations: dict[Destination, Address], plan: Plan) -> dict[str, Any]:

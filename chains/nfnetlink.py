@@ -1,0 +1,66 @@
+"""Two questions that nf_tables answers at once, whatever the size of its tables."""
+
+import contextlib
+import errno
+import socket
+import struct
+from collections.abc import Iterator
+
+from chains.errors import NEEDS_NET_ADMIN, KernelError, UnavailableError
+
+_NETLINK_NETFILTER = 12
+_ERROR, _DONE = 2, 3
+_REQUEST, _DUMP = 0x1, 0x300
+NEW_TABLE, DELETE_TABLE, _GET_CHAIN, NEW_GENERATION, _GET_GENERATION = (
+    10 << 8 | n for n in (0, 2, 4, 15, 16)
+)
+_HEADER = struct.Struct("=IH")  # length and type
+_GENERATION = struct.Struct("!24xI")  # past the netlink, nfnetlink and attribute headers
+DATAGRAM_BYTES = 65536
+
+
+def open_socket() -> socket.socket:
+    try:
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
+    except OSError as error:
+        raise UnavailableError(f"the kernel has no nfnetlink: {error.strerror}") from error
+
+
+def messages(datagram: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each message's type and bytes."""
+    offset = 0
+    while offset + _HEADER.size <= len(datagram):
+        length, kind = _HEADER.unpack_from(datagram, offset)
+        yield kind, datagram[offset : offset + length]
+        offset += max(16, (length + 3) & ~3)
+
+
+def generation_in(message: bytes) -> int:
+    return int(_GENERATION.unpack_from(message)[0])
+
+
+def generation(over: socket.socket | None = None) -> int:
+    """The number that each transaction in this network namespace advances by one."""
+    with contextlib.nullcontext(over) if over else open_socket() as channel:
+        return generation_in(next(_ask(channel, _GET_GENERATION, _REQUEST)))
+
+
+def any_chain_mentions(*words: str) -> bool:
+    """Whether some chain, in any table, has one of these words in its name."""
+    with open_socket() as channel:
+        chains = _ask(channel, _GET_CHAIN, _REQUEST | _DUMP)
+        return any(word.encode() in chain for chain in chains for word in words)
+
+
+def _ask(channel: socket.socket, question: int, flags: int) -> Iterator[bytes]:
+    channel.send(struct.pack("=IHHII4x", 20, question, flags, 0, 0))
+    while True:
+        for kind, message in messages(channel.recv(DATAGRAM_BYTES)):
+            if kind == _DONE:
+                return
+            if kind != _ERROR:
+                yield message
+            elif -struct.unpack_from("=i", message, 16)[0] == errno.EPERM:
+                raise KernelError(f"not permitted to use netfilter: {NEEDS_NET_ADMIN}")
+            else:
+                raise UnavailableError("the kernel has no nf_tables")
