@@ -1,0 +1,68 @@
+"""A connect that began under the wrong rules succeeds on a retransmit, and no stream pays for that."""
+
+import select
+import socket
+
+from tests.lab import Stream, eventually, find
+
+
+def begin_connect(host, address):
+    """Returns once the kernel tracks it, unanswered."""
+    connection = host.socket(socket.AF_INET)
+    connection.setblocking(False)
+    connection.connect_ex((address, 10250))
+    assert "UNREPLIED" in host.sh(f"conntrack -L -d {address} -p tcp --sport {connection.getsockname()[1]}")
+    return connection
+
+
+def who_answers(connection):
+    assert select.select([], [connection], [], 40)[1], "it still hangs"
+    with Stream(connection) as stream:
+        return stream.answer.name
+
+
+def test_a_connect_just_ahead_of_its_rule_succeeds_and_streams_live_on(topology, pod, api, flags, backend):
+    topology.silence_seed()
+    topology.add_node("old", internal="10.1.1.11", external="192.0.2.101")
+    sidecar = pod.sidecar(*flags, "--backend", backend).wait_ready()
+    stream = pod.stream("192.0.2.101")
+    early, bystander = begin_connect(pod, "10.1.1.12"), begin_connect(pod, "203.0.113.7")
+
+    api.set_addresses("old", internal="10.1.1.99", external="192.0.2.101")  # the stream's rule changes too
+    topology.add_node("new", internal="10.1.1.12")
+    assert who_answers(early) == "new"
+    assert stream.echoes(100_000)
+    assert sidecar.metrics()["kubeletdnat_conntrack_deletions_total"] == 1
+    bystander.close()
+
+
+def test_a_connect_that_missed_the_masquerade_succeeds_once_that_is_repaired(topology, pod, flags):
+    topology.add_node("worker", internal="10.1.1.11")
+    pod.kubeletdnat("reconcile", *flags)
+    pod.nft("flush chain inet kubeletdnat hide\n")
+    hanging = begin_connect(pod, "10.1.1.11")
+    pod.kubeletdnat("reconcile", *flags)
+    assert who_answers(hanging) == "worker"
+
+
+def test_after_a_failed_write_the_newest_state_lands_with_no_further_event(topology, pod, api, flags):
+    topology.silence_seed()
+    broken = pod.directory / "broken"
+    pod.shim("iptables-nft-restore", f'[ -e {broken} ] && exit 4\nexec {find("iptables-nft-restore")} "$@"')
+    topology.add_node("stays", internal="10.1.1.10")
+    sidecar = pod.sidecar(*flags, "--backend", "iptables-nft", "--resync-period", "1h").wait_ready()
+    early = begin_connect(pod, "10.1.1.11")
+
+    broken.touch()
+    topology.add_node("first", internal="10.1.1.11")
+    eventually(lambda: sidecar.metrics().value("kubeletdnat_failures_total", step="rules") >= 2)
+    topology.add_node("second", internal="10.1.1.12")
+    eventually(lambda: sidecar.metrics()["kubeletdnat_nodes"], equals=3)
+    assert pod.ask("10.1.1.10") == "stays"
+    assert sidecar.ready()
+
+    broken.unlink()
+    assert who_answers(early) == "first"
+    assert pod.ask("10.1.1.12") == "second"
+    assert len(sidecar.logs(level="error")) == 1
+    assert sidecar.metrics()["kubeletdnat_drift_repairs_total"] == 0

@@ -1,0 +1,128 @@
+"""From arguments and environment to a Config."""
+
+import re
+from ipaddress import ip_network
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kubeletdnat.cli import kubermatic, parser
+from kubeletdnat.config import sources, values
+from kubeletdnat.errors import InputError
+
+NETWORK = ["--node-access-network", "10.254.0.0/16"]
+MESH = "--wireguard --role node --node-name n"
+
+
+def configure(arguments, **environment):
+    config = sources.build(parser.parse(arguments).given, environment)
+    config.check()
+    return config
+
+
+def test_the_command_line_beats_the_environment():
+    environment = {
+        "KUBELETDNAT_CHAIN_NAME": "a",
+        "KUBELETDNAT_ROUTE": "10.2.0.0/16",
+        "KUBELETDNAT_NO_ROUTES": "1",
+    }
+    config = configure(["run", *NETWORK, "--route", "10.3.0.0/16", "--no-routes=false"], **environment)
+    assert (config.chain_name, config.routes, config.no_routes) == ("a", (ip_network("10.3.0.0/16"),), False)
+
+
+@pytest.mark.parametrize("command", parser.COMMANDS)
+def test_one_set_of_arguments_serves_every_command(command):
+    arguments = [*NETWORK, "--resync-period=1m", "--metrics-address=0", "--timeout=5s", "--log-debug"]
+    assert configure([command, *arguments]) == configure(["run", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("30s", 30), ("1m30s", 90), ("1.5h", 5400), ("250ms", 0.25), ("0", 0)]
+)
+def test_durations_are_as_in_go(text, seconds):
+    assert values.duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--node-access-network 10.253.0.0/16", "one network for each address family"),
+        ("--node-access-network fd00::", "not a CIDR"),
+        ("--node-access-network ff00::/8", "cannot be routed"),
+        ("--route 10.010.0.0/16", "not a CIDR"),
+        ("--host-bits 17", "does not fit 10.254.0.0/16"),
+        ("--resync-period 30", "not a duration"),
+        ("--resync-period 0s", "shorter than"),
+        ("--extra-port 0", "from 1 to 65535"),
+        ("--chain-name " + "x" * 29, "up to 28"),
+        ("--chain-name OUTPUT", "reserved"),
+        ('--vpn-interface tun0"', "not an interface name"),
+        ("--backend ipvs", "not one of auto"),
+        ("--target-address-types Hostname", "not one of InternalIP"),
+        ("--metrics-address 8090", "not HOST:PORT"),
+        ("--selector a=(", "selector"),
+        ("--role node --node-name n", "needs --wireguard"),
+        ("--wireguard --role gateway", "needs no gateway"),
+        (f"{MESH} --cluster-cidr 10.0.0.0/8", "overlaps --cluster-cidr"),
+        (f"{MESH} --cluster-cidr 10.244.0.0/16 --pod-cidr 10.245.0.0/24", "outside --cluster-cidr"),
+        (f"{MESH} --endpoint 1.2.3", "not auto"),
+        ("--node-access", "unrecognized"),
+        ("--exit-code", "unrecognized"),
+    ],
+)
+def test_a_bad_flag_is_named_with_its_fault(flags, complaint):
+    with pytest.raises(InputError, match=complaint):
+        configure(["run", *NETWORK, *flags.split()])
+
+
+def test_a_bad_variable_is_named_as_a_variable():
+    with pytest.raises(InputError, match="KUBELETDNAT_LOG_DEBUG 'maybe'"):
+        configure(["run", *NETWORK], KUBELETDNAT_LOG_DEBUG="maybe")
+
+
+@given(st.sampled_from(sorted(sources.FLAGS)), st.text() | st.text("0123456789.:/[]smh,"))
+def test_any_value_gives_a_config_or_a_clear_error(attribute, text):
+    given = {"access_networks": ["10.254.0.0/16"], "node_name": ["n"], attribute: [text]}
+    try:
+        sources.build(given, {}).check()
+    except InputError as error:
+        assert "--" in str(error) or "selector" in str(error)  # noqa: PT017
+
+
+def test_go_flags_take_one_dash_or_two_and_a_value_either_way():
+    arguments = (
+        "-kubeconfig k --master=https://m -node-access-network=10.254.3.4/16 --chain-name c -log-debug"
+    )
+    ignored = (
+        "-v 2 -logtostderr -alsologtostderr=false -pprof-listen-address= -vpn-interface= -log-format JSON"
+    )
+    config = configure(kubermatic.translate([*arguments.split(), *ignored.split()]))
+    ours = (
+        "run --kubeconfig k --master https://m --chain-name c --log-debug --log-format json --backend "
+        "iptables"
+    )
+    assert config == configure([*ours.split(), *NETWORK])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("-nope", "not defined: -nope"),
+        ("-master", "needs an argument"),
+        ("-log-debug false", "-log-debug=true"),
+    ],
+)
+def test_bad_go_flags_are_refused(arguments, complaint):
+    with pytest.raises(InputError, match=complaint):
+        kubermatic.translate(arguments.split())
+
+
+def test_the_manual_lists_every_flag_as_the_help_text_does():
+    page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    documented = re.findall(r"^\| `(--.+?)` \| (.+) \|$", page, re.MULTILINE)
+    assert documented == [
+        (f"{flag.name} {flag.metavar}".strip(), flag.help) for flag in sources.FLAGS.values()
+    ]
+    assert re.findall(r"^\| `kubeletdnat (\w+)", page, re.MULTILINE) == list(parser.COMMANDS)

@@ -1,0 +1,135 @@
+"""The incremental planner against a plain recomputation, in a world small enough to be all conflicts."""
+
+import dataclasses
+import random
+from ipaddress import ip_address, ip_network
+
+import pytest
+from msgspec.structs import replace
+
+from chains.addresses import Destination
+from chains.ruleset import merge
+from kubeletdnat.cluster.node import Node, NodeAddress
+from kubeletdnat.config import Config
+from kubeletdnat.plan.whole import Plan
+from tests.unit.reference import recompute
+
+CONFLICTS = {"clash", "network-full", "address-taken", "protected"}
+ADDRESSES = [
+    *(f"10.{a}.0.{b}" for a in (1, 2, 3) for b in range(5)),
+    *(f"2001:db8:{a}::{b}" for a in (1, 2) for b in range(4)),
+    *("127.0.0.1", "169.254.0.1", "fe80::1", "", "nonsense"),
+]
+NAMES = [f"n{number}" for number in range(14)]
+SEEDS = range(60)
+
+
+def any_config(rng, **fixed):
+    networks = rng.choice([["10.254.0.0/29"], ["10.254.0.0/16"], ["10.254.0.0/30", "fd00::/126"]])
+    config = Config(
+        access_networks=tuple(map(ip_network, networks)),
+        role=rng.choice(["control-plane", "gateway"]),
+        on_clash=rng.choice(["report", "reassign"]),
+        host_bits=rng.choice([None, None, 1]),
+        target_types=rng.choice([("InternalIP",), ("InternalIP", "ExternalIP"), ("ExternalIP",)]),
+        extra_ports=rng.choice([(), (), (9100,), (10250,)]),
+        allowed_ports=rng.choice([(), (), (10250,)]),
+        exclude_cidrs=rng.choice([(), (), (ip_network("10.3.0.0/30"),)]),
+    )
+    return dataclasses.replace(config, **fixed)
+
+
+def any_node(rng, name):
+    return Node(
+        name,
+        created=f"2026-01-0{rng.randint(1, 4)}T00:00:00Z",
+        ready=rng.random() < 0.7,
+        addresses=tuple(
+            NodeAddress(rng.choice(["InternalIP", "InternalIP", "ExternalIP"]), rng.choice(ADDRESSES))
+            for _ in range(rng.randint(0, 4))
+        ),
+        port=rng.choice([0, 10250, 10250, 10351, 70000]),
+    )
+
+
+def any_events(rng, count=80):
+    for _ in range(count):
+        names = rng.sample(NAMES, rng.choice([1, 1, 1, 2, 6]))
+        yield {name: any_node(rng, name) if rng.random() < 0.75 else None for name in names}
+
+
+def access_of(plan):
+    return {name: {a.version: a for a in plan.outcome(name).access} for name in plan.nodes.names()}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_after_every_event_the_plan_is_what_a_recomputation_gives(seed):
+    rng = random.Random(seed)
+    config = any_config(rng)
+    plan, nodes, protected, folded = Plan(config), {}, frozenset(), {}
+    for event in any_events(rng):
+        if rng.random() < 0.1:
+            protected = frozenset([Destination(ip_address(rng.choice(ADDRESSES[:15])), 10250)])
+            merge(folded, plan.protect(protected).translations)
+        merge(folded, plan.apply(event, {}).translations)
+        nodes = {name: node for name, node in (nodes | event).items() if node}
+
+        translations, access, conflicts = recompute(nodes.values(), config, protected)
+        assert plan.translations == translations
+        assert folded == {key: (None, to) for key, to in translations.items()}
+        assert access_of(plan) == access
+        assert {
+            name: {p.reason for p in plan.outcome(name).problems} & CONFLICTS for name in nodes
+        } == conflicts
+
+        # The details name a holder, and must not go stale when it changes.
+        fresh = Plan(config)
+        fresh.protect(protected)
+        fresh.apply(nodes, {})
+        assert plan.problems == fresh.problems
+        assert +plan.troubled == +fresh.troubled
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_two_ends_agree_whatever_order_they_hear_in(seed):
+    rng = random.Random(seed)
+    config = any_config(rng, role="control-plane")
+    near, far = Plan(config), Plan(dataclasses.replace(config, role="gateway"))
+    history = [item for event in any_events(rng, 30) for item in event.items()]
+    for name, node in history:
+        near.apply({name: node}, {})
+    # Any interleaving that keeps each node's own events in order.
+    queues = {name: [node for other, node in history if other == name] for name in NAMES}
+    for name, _ in rng.sample(history, len(history)):
+        far.apply({name: queues[name].pop(0)}, {})
+
+    assert access_of(near) == access_of(far)
+    for key, access in near.translations.items():
+        targets = near.outcome(near.nodes.holder(key)).wish.targets
+        assert far.translations[Destination(access)] in targets
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_reassign_neither_a_newer_node_nor_readiness_moves_an_address(seed):
+    rng = random.Random(seed)
+    plan = Plan(any_config(rng, on_clash="reassign"))
+    for number in range(20):
+        before = access_of(plan)
+        newcomer = any_node(rng, f"n{99 - number}")
+        plan.apply({newcomer.name: replace(newcomer, created=f"2026-02-01T00:00:{number:02}Z")}, {})
+        flapping = plan.nodes.node(rng.choice(plan.nodes.names()))
+        plan.apply({flapping.name: replace(flapping, ready=not flapping.ready)}, {})
+        assert before.items() <= access_of(plan).items()
+
+
+def test_a_change_revisits_only_the_nodes_that_it_concerns():
+    rng = random.Random(0)
+    plan = Plan(Config(access_networks=(ip_network("10.254.0.0/16"),), on_clash="reassign"))
+
+    def scattered(name):
+        address = str(ip_address("10.0.0.0") + rng.getrandbits(24))
+        return Node(name, "2026-01-01T00:00:00Z", True, (NodeAddress("InternalIP", address),))
+
+    plan.apply({f"n{number}": scattered(f"n{number}") for number in range(3000)}, {})
+    assert len(set(plan.translations.values())) == 3000
+    assert max(len(plan.nodes.apply({f"n{n}": scattered(f"n{n}")}).affected) for n in range(300)) <= 6
