@@ -1,0 +1,1 @@
+"""`make bench`: the product beside its peers, in one run. docs/performance.md gives the method."""

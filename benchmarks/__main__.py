@@ -1,0 +1,59 @@
+import argparse
+import gc
+
+from benchmarks import __doc__ as summary
+from benchmarks import burst, connect, footprint, kube_proxy, latency, mesh, repair, scale
+from benchmarks.fleet import fleet_node
+from benchmarks.results import PAGE, Results
+from tests.lab import ApiServer, Lab
+
+PARTS = ("connect", "scale", "mesh", "start", "rest", "burst", "repair", "latency")
+_SMALL_FLEET = 10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench", description=summary)
+    parser.add_argument("--nodes", type=int, default=5000)
+    parser.add_argument("--samples", type=int, default=200, help="timed changes for each backend")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=PARTS, help=",".join(PARTS))
+    options = parser.parse_args()
+    if unknown := set(options.only) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    gc.disable()  # a collection here would be timed as the contender's
+
+    results = Results()
+    run(results, set(options.only), options.nodes, options.samples)
+    if options == parser.parse_args([]):
+        results.publish()
+        print(f"\nWrote {PAGE.name} and its plot.")
+    print("\nMissed: " + ("; ".join(results.missed) or "no goal"))
+
+
+def run(results: Results, parts: set[str], count: int, samples: int) -> None:
+    if "connect" in parts:
+        connect.measure(results, count)
+    if "scale" in parts:
+        scale.measure(results, count, samples // 2)
+    if parts <= {"connect", "scale"}:
+        return
+    with Lab() as lab:
+        api = ApiServer(lab.host("api"), f"--service-cluster-ip-range={kube_proxy.SERVICE_RANGE}")
+        if "mesh" in parts:
+            mesh.measure(results, api, count // 5)
+        api.add_nodes(map(fleet_node, range(_SMALL_FLEET)))
+        if "start" in parts:
+            footprint.measure_start(results, api, _SMALL_FLEET, has_goals=False)
+        api.add_nodes(map(fleet_node, range(_SMALL_FLEET, count)))
+        if "start" in parts:
+            footprint.measure_start(results, api, count, has_goals=True)
+        if "rest" in parts:
+            footprint.measure_rest(results, api, count, seconds=95, heartbeats=10 * samples)
+        if "burst" in parts:
+            burst.measure(results, api, count, count // 5)
+        if "repair" in parts:
+            repair.measure(results, api, count)
+        if "latency" in parts:
+            latency.measure(results, api, count, samples)
+
+
+main()

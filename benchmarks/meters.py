@@ -1,0 +1,43 @@
+"""Reading a process's cost from outside."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from tests.lab import ACCESS_V4, Host, Process, Sidecar
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of its threads, to the nanosecond, and of the children that it has reaped, to the clock tick."""
+    threads = sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return threads / 1e9 + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mebibytes(pid: int) -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def wait_for_log(process: Process, text: str, offset: int = 0, timeout: float = 300) -> float:
+    """When the text appeared in its output past `offset`. Unlike a scrape, this costs the process nothing."""
+    deadline = time.monotonic() + timeout
+    with process.log.open() as log:
+        log.seek(offset)
+        seen = ""
+        while text not in (seen := seen[-len(text) :] + log.read()):
+            assert process.running, process.tail()
+            assert time.monotonic() < deadline, f"no {text!r} from {process.name}:\n{process.tail()}"
+            time.sleep(0.001)
+    return time.monotonic()
+
+
+def start_sidecar(pod: Host, *flags: object) -> tuple[Sidecar, float]:
+    """A ready sidecar, and the seconds that it took."""
+    began = time.monotonic()
+    sidecar = pod.sidecar("--node-access-network", ACCESS_V4, *flags)
+    return sidecar, wait_for_log(sidecar.process, '"msg": "ready"') - began
+
+
+def has_children(pid: int) -> bool:
+    return any(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))

@@ -1,0 +1,76 @@
+"""The figures of one run, as tables and a plot."""
+
+import math
+import os
+import platform
+import re
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PLOT = PAGE.with_suffix(".png")
+_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+
+
+def p99(samples: list[float]) -> float:
+    return sorted(samples)[math.ceil(len(samples) * 0.99) - 1]
+
+
+def ms(seconds: float) -> str:
+    value = seconds * 1000
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} ms"
+
+
+@dataclass
+class Results:
+    lines: list[str] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)
+    latencies: dict[str, list[float]] = field(default_factory=dict)
+
+    def table(self, title: str, *headings: str) -> None:
+        self._say("", f"### {title}", "", _row(headings), "|" + "---|" * len(headings))
+
+    def row(self, *cells: object) -> None:
+        self._say(_row(cells))
+
+    def goal(self, figure: str, goal: str, is_met: bool) -> str:
+        """A cell that holds a figure to its goal."""
+        if not is_met:
+            self.missed.append(f"{figure}, against {goal}")
+        return f"{figure} ({'goal' if is_met else '**misses**'} {goal})"
+
+    def publish(self) -> None:
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        machine = (
+            f"One run on {os.cpu_count()} cores of {cpu[1] if cpu else platform.machine()}, "
+            f"Linux {platform.release().partition('-')[0]}, Python {platform.python_version()}."
+        )
+        PAGE.write_text(_FIGURES.sub(lambda _: "\n".join([machine, *self.lines, ""]), PAGE.read_text()))
+        self._plot()
+
+    def _say(self, *lines: str) -> None:
+        self.lines += lines
+        print(*lines, sep="\n", flush=True)
+
+    def _plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        names = sorted(self.latencies, key=lambda name: -statistics.median(self.latencies[name]))
+        medians = [statistics.median(self.latencies[name]) * 1000 for name in names]
+        tails = [p99(self.latencies[name]) * 1000 for name in names]
+        figure = Figure(figsize=(8, 3), layout="constrained")
+        axes = figure.subplots()
+        colours = ["#1f6feb" if name.startswith("kubeletdnat") else "#9aa4af" for name in names]
+        axes.barh(names, medians, color=colours, log=True)
+        axes.plot(tails, names, "|", color="black", markersize=12, label="p99")
+        for name, median, tail in zip(names, medians, tails, strict=True):
+            axes.annotate(f"  {ms(median / 1000)}", (tail, name), va="center")
+        axes.set(xlabel="watch event to kernel commit, median (ms, log scale)", xlim=(0.1, max(tails) * 4))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        figure.savefig(PLOT, dpi=110)
+
+
+def _row(cells) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
