@@ -39,7 +39,7 @@ def load(path: str) -> KeyPair | None:
     except OSError as error:
         raise InputError(f"cannot read the key file {path}: {error.strerror}") from None
     if not is_key(text):
-        raise InputError(f"{path} does not hold a WireGuard key; restore it, or delete it to get a new one")
+        raise InputError(f"{path} does not hold a WireGuard key; restore it, or delete it to start afresh")
     return KeyPair.of(text)
 
 

@@ -2,27 +2,24 @@
 
 import contextlib
 import errno
-import fcntl
 import logging
 import os
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
 
 from chains.addresses import Address
-from chains.errors import KernelError, UnavailableError
-from chains.process import Output, find_tool
+from chains.errors import KernelError
 from kubeletdnat.config import NODE, Config
 from kubeletdnat.host import keys, wg
 from kubeletdnat.host.keys import KeyPair
 from kubeletdnat.host.netlink import Link, Netlink, NetlinkRefusalError
+from kubeletdnat.host.wireguard_go import WireguardGo
 
 # By this alias `cleanup` knows the interface as ours. It is a stored format.
 ALIAS = "kubeletdnat"
 _OVERHEAD = 80
 _USUAL_MTU, _LEAST_IPV6_MTU = 1420, 1280
-_START_SECONDS = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +57,8 @@ class MeshLink:
     def __init__(self, config: Config, netlink: Netlink, pair: KeyPair | None) -> None:
         self._config, self._netlink, self._pair = config, netlink, pair
         self._name = config.interface
-        self._helper: subprocess.Popen[bytes] | None = None
+        self._helper = WireguardGo(self._name)
+        self._last_seen: dict[str, wg.LivePeer] = {}
 
     def faults(self, addresses: tuple[Address, ...]) -> list[str]:
         """What `mend` would do."""
@@ -70,7 +68,7 @@ class MeshLink:
     def mend(self, addresses: tuple[Address, ...]) -> list[str]:
         """Make the interface what it should be, and say what that took."""
         done = []
-        if not (link := self._netlink.link(self._name)):
+        if not (link := self._working_link()):
             link = self._create()
             done.append(f"create {self._name}")
         for what, remedy in self._remedies(link, addresses).items():
@@ -80,26 +78,33 @@ class MeshLink:
 
     def peers(self) -> dict[str, wg.LivePeer]:
         link = self._netlink.link(self._name)
-        return self._show(link).peers if link else {}
+        if not link:
+            return {}
+        self._last_seen = self._show(link).peers
+        return self._last_seen
+
+    def _working_link(self) -> Link | None:
+        link = self._netlink.link(self._name)
+        if link and link.kind == "tun" and link.alias == ALIAS and not self._helper.answers():
+            log.warning("wireguard-go does not answer; starting another")
+            self._helper.kill()
+            self._netlink.delete_link(link)
+            return None
+        return link
 
     def _remedies(self, link: Link, addresses: tuple[Address, ...]) -> dict[str, Callable[[], None]]:
         netlink, port, pair = self._netlink, self._config.listen_port, self._pair
         device = self._show(link)
-        # The kernel hands back a private key clamped, so compare the public ones.
-        has_our_key = pair is not None and device.public_key == pair.public
-        if link.alias != ALIAS and device.private_key and not has_our_key:
-            raise KernelError(
-                f"{link.name} is somebody else's WireGuard interface; choose another --vpn-interface"
-            )
         remedies: dict[str, Callable[[], None]] = {}
         if link.alias != ALIAS:
             remedies[f"mark {link.name} as ours"] = partial(netlink.set_link, link, ifalias=ALIAS)
-        if pair and (not has_our_key or device.port != port):
-            remedies[f"set our key and port {port}"] = partial(wg.set_identity, link.name, pair.private, port)
         if link.mtu != (mtu := self._mtu(link)):
             remedies[f"set MTU {mtu}"] = partial(netlink.set_link, link, mtu=mtu)
         if not link.is_up:
             remedies[f"bring {link.name} up"] = partial(netlink.set_link, link, state="up")
+        # Once it is up, or a port that is in use would fail without a word.
+        if pair and (not self._has_our_key(device) or device.port != port):
+            remedies[f"set our key and port {port}"] = partial(self._set_identity, pair)
         present = netlink.addresses(link)
         # New before old: an interface that loses its last IPv4 address loses its routes.
         for address in set(addresses) - present:
@@ -109,13 +114,35 @@ class MeshLink:
         return remedies
 
     def _show(self, link: Link) -> wg.Device:
+        """Refuses an interface that is not ours, so that no step takes its peers for strangers."""
         if link.kind not in ("wireguard", "tun"):
             raise KernelError(f"{link.name} exists and is not WireGuard; choose another --vpn-interface")
-        try:
-            return wg.show(link.name)
-        except KernelError:
-            self._end_helper()  # it hangs; its interface goes with it, and the next try starts another
-            raise
+        device = wg.show(link.name)
+        if link.alias != ALIAS and device.private_key and not self._has_our_key(device):
+            raise KernelError(
+                f"{link.name} is somebody else's WireGuard interface; choose another --vpn-interface"
+            )
+        return device
+
+    def _has_our_key(self, device: wg.Device) -> bool:
+        """The kernel hands back a private key clamped, so compare the public ones."""
+        return self._pair is not None and device.public_key == self._pair.public
+
+    def _set_identity(self, pair: KeyPair) -> None:
+        port = self._config.listen_port
+        wg.set_identity(self._name, pair.private, port)
+        device, now = wg.show(self._name), time.time()
+        if device.port != port:  # wireguard-go binds in the background
+            raise KernelError(f"{self._name} cannot listen on UDP port {port}; is it already in use?")
+        # A new interface does not know where the peers behind NAT are, and they may not call for minutes.
+        wg.set_peers(
+            self._name,
+            (
+                wg.Setting(key, frozenset(), peer.endpoint)
+                for key, peer in self._last_seen.items()
+                if key not in device.peers and wg.handshake_state(peer, now) == "fresh"
+            ),
+        )
 
     def _mtu(self, link: Link) -> int:
         if self._config.mtu:
@@ -127,59 +154,14 @@ class MeshLink:
         return max(mtu, _LEAST_IPV6_MTU) if 6 in self._config.families else mtu
 
     def _create(self) -> Link:
-        self._end_helper()
         try:
             self._netlink.add_link(self._name, "wireguard")
         except NetlinkRefusalError as refusal:
             if refusal.code != errno.EOPNOTSUPP:
                 raise
-            self._start_helper()
+            self._helper.start(partial(self._netlink.link, self._name))
         if not (link := self._netlink.link(self._name)):
             raise KernelError(f"{self._name} went away as soon as it was made")
         implementation = "kernel" if link.kind == "wireguard" else "wireguard-go"
         log.info("made the mesh interface", extra={"fields": {"interface": link.name, "by": implementation}})
         return link
-
-    def _start_helper(self) -> None:
-        """It outlives us on purpose, so that traffic flows while we restart."""
-        if not (tool := find_tool("wireguard-go")):
-            raise UnavailableError("the kernel has no WireGuard, and wireguard-go is not installed")
-        with open(
-            os.memfd_create("wireguard-go", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w+b"
-        ) as complaints:
-            self._helper = helper = subprocess.Popen(
-                [tool, "--foreground", self._name],
-                stdin=subprocess.DEVNULL,
-                stdout=complaints,
-                stderr=complaints,
-                start_new_session=True,
-                env={"WG_PROCESS_FOREGROUND": "1", "LOG_LEVEL": "error"},
-            )
-            deadline = time.monotonic() + _START_SECONDS
-            while helper.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.02)
-                if self._helper_answers():
-                    complaints.truncate(0)
-                    fcntl.fcntl(complaints, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)  # nobody reads on
-                    return
-            self._end_helper()
-            complaints.seek(0)
-            output = Output(helper.returncode, "", complaints.read().decode(errors="replace"))
-        raise KernelError(
-            f"wireguard-go did not start: {output.complaint()} (it needs /dev/net/tun and a writable /run)"
-        )
-
-    def _helper_answers(self) -> bool:
-        """Its socket is named for the interface alone, so one that has a key is another namespace's."""
-        try:
-            return bool(self._netlink.link(self._name)) and not wg.show(self._name).private_key
-        except UnavailableError:
-            raise
-        except KernelError:
-            return False
-
-    def _end_helper(self) -> None:
-        if self._helper:
-            self._helper.kill()
-            self._helper.wait()
-            self._helper = None

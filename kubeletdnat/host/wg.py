@@ -6,12 +6,12 @@ Private keys pass through its standard input and output only. No error quotes ei
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from ipaddress import ip_network
 from typing import NamedTuple
 
 from chains.addresses import Destination, Network, parse_destination
 from chains.errors import KernelError, UnavailableError
 from chains.process import find_tool, run_tool
-from kubeletdnat.config import values
 
 # Holds a NAT's mapping open, and makes a peer behind one call first.
 KEEPALIVE_SECONDS = 25
@@ -69,7 +69,7 @@ def parse_dump(text: str) -> Device:
         peers = {
             key: LivePeer(
                 parse_destination(endpoint),
-                frozenset(values.network(prefix) for prefix in allowed.split(",") if prefix != _NONE),
+                frozenset(ip_network(cidr, strict=False) for cidr in allowed.split(",") if cidr != _NONE),
                 int(handshake),
                 0 if keepalive == "off" else int(keepalive),
                 preshared != _NONE,

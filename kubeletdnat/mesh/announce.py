@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from chains.addresses import Address, Destination, parse_address, split_host_port
 from kubeletdnat.cluster import watch
-from kubeletdnat.cluster.member import ADDRESSES_ANNOTATION, MEMBER_LABEL, members
+from kubeletdnat.cluster.member import ADDRESSES_ANNOTATION, MEMBER_LABEL, Member, members
 from kubeletdnat.cluster.node import ENDPOINT_ANNOTATION, KEY_ANNOTATION, PORT_ANNOTATION, Announcement, Node
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError
@@ -33,6 +33,7 @@ class Announcer:
     def __init__(self, config: Config, client: Client, netlink: Netlink, key: str) -> None:
         self._config, self._client, self._netlink, self._key = config, client, netlink, key
         self._endpoint = ""
+        self._renewed_as: Announcement | None = None
 
     def announcement(self) -> Announcement:
         """Where no endpoint can be found for the moment, the last one stands."""
@@ -72,8 +73,10 @@ class Announcer:
         for seat in self._seats():
             held = present.get(self._lease_name(seat))
             if held and held.announcement.key == self._key:
+                self._warn_of_a_twin(held, announcement)
                 body = self._lease(seat, announcement, held.version)
                 self._client.call("PUT", f"{resource.path}/{held.name}", body=body)
+                self._renewed_as = announcement
                 return
         # A Lease is named for its address, so the API server gives each address to one member.
         for seat in self._seats():
@@ -90,6 +93,13 @@ class Announcer:
                     )
                     return
         raise ApiError(f"no address is free in --member-network {self._config.tunnel_networks[0]}")
+
+    def _warn_of_a_twin(self, held: Member, announcement: Announcement) -> None:
+        if self._renewed_as and held.announcement not in (self._renewed_as, announcement):
+            log.warning(
+                "another process announces our key; replicas must not share a --key-file",
+                extra={"fields": {"lease": held.name, "endpoint": held.announcement.endpoint}},
+            )
 
     def _seats(self) -> list[int]:
         """Offsets into the member networks, starting at one that our key picks."""

@@ -59,11 +59,19 @@ class Roster:
             self._deliver(news)
 
     def patrol(self, clock: Callable[[], float]) -> list[Member]:
-        """Ask about the members that are overdue. Returns those that expired now."""
+        """Ask about the members that are overdue. Returns the dead, again and again until their Leases go."""
         with self._lock:
-            overdue = [record for record in self._records.values() if self._is_overdue(record, clock())]
-        if not overdue:
-            return []
+            due = [record for record in self._records.values() if self._is_due(record, clock())]
+            dead = [record for record in due if record.is_expired]
+            overdue = [record for record in due if not record.is_expired]
+            for record in dead:
+                record.ask_at = clock() + self._ttl(record.member) / 2
+        if overdue:
+            dead += self._confirm(overdue, clock)
+        return [record.member for record in dead]
+
+    def _confirm(self, overdue: list[_Record], clock: Callable[[], float]) -> list[_Record]:
+        """Returns those that expired now."""
         try:
             present = self._list_afresh()
         except ApiError:
@@ -82,13 +90,11 @@ class Roster:
                 if record.is_expired:
                     log.warning("a member expired", extra={"fields": {"lease": member.name}})
                     self._deliver({member.name: None})
-                    expired.append(member)
+                    expired.append(record)
         return expired
 
-    def _is_overdue(self, record: _Record, now: float) -> bool:
-        return (
-            not record.is_expired and record.ask_at <= now and record.member.announcement.key != self._own_key
-        )
+    def _is_due(self, record: _Record, now: float) -> bool:
+        return record.ask_at <= now and record.member.announcement.key != self._own_key
 
     def _ttl(self, member: Member) -> float:
         return member.ttl if member.ttl > 0 else self._default_ttl

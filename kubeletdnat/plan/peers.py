@@ -136,9 +136,9 @@ class PeerPlanner:
     def _from_node(self, node: Node, access: tuple[Address, ...]) -> _Application:
         problems: list[Problem] = []
         key = _key_of(node.announcement, problems)
-        # A pod CIDR is the node's whether it has joined yet or not.
+        # These are the node's whether it has joined yet or not, so that nobody else gets its traffic.
         prefixes = self._prefixes_of(node.pod_cidrs, self._config.cluster_cidrs, "--cluster-cidr", problems)
-        prefixes += [host_network(address) for address in access if key]
+        prefixes += [host_network(address) for address in access]
         listed = [
             address
             for kind in ("ExternalIP", "InternalIP")

@@ -1,0 +1,109 @@
+"""wireguard-go, for a kernel without WireGuard. It outlives us on purpose: traffic flows while we restart."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Callable
+
+from chains.errors import KernelError, UnavailableError
+from chains.process import Output, find_tool
+
+_START_SECONDS = 15.0
+_ANSWER_SECONDS = 10.0  # it may be busy with handshakes, on a tenth of a core
+_CREDENTIALS = struct.Struct("=iII")  # process, user and group
+
+
+class WireguardGo:
+    """The process behind one interface, whether we started it or an earlier agent did."""
+
+    def __init__(self, interface: str) -> None:
+        self._interface = interface
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def start(self, has_link: Callable[[], object]) -> None:
+        if not (tool := find_tool("wireguard-go")):
+            raise UnavailableError("the kernel has no WireGuard, and wireguard-go is not installed")
+        self._reap()
+        with open(os.memfd_create("wireguard-go", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w+b") as said:
+            try:
+                self._child = child = subprocess.Popen(
+                    [tool, "--foreground", self._interface],
+                    stdin=subprocess.DEVNULL,
+                    stdout=said,
+                    stderr=said,
+                    start_new_session=True,
+                    env={"WG_PROCESS_FOREGROUND": "1", "LOG_LEVEL": "error"},
+                )
+            except OSError as error:
+                raise KernelError(f"cannot run wireguard-go: {error.strerror}") from error
+            deadline = time.monotonic() + _START_SECONDS
+            while child.poll() is None and time.monotonic() < deadline:
+                if has_link() and self.answers():
+                    said.truncate(0)
+                    fcntl.fcntl(said, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)  # nobody reads on
+                    return
+                time.sleep(0.02)
+            self._reap()
+            said.seek(0)
+            output = Output(child.returncode, "", said.read().decode(errors="replace"))
+        raise KernelError(
+            f"wireguard-go did not start: {output.complaint()} (it needs /dev/net/tun and a writable /run)"
+        )
+
+    def answers(self) -> bool:
+        """Asked without `wg`, whose failure says nothing about the tunnel."""
+        try:
+            with self._connect() as control:
+                if _is_elsewhere(_listener(control)):
+                    return False
+                control.sendall(b"set=1\n\n")  # sets nothing
+                return control.recv(64).startswith(b"errno=")
+        except (FileNotFoundError, ConnectionError, TimeoutError, BlockingIOError):
+            return False
+        except OSError as error:
+            raise KernelError(f"cannot ask wireguard-go: {error.strerror}") from error
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError), self._connect() as control:
+            if (pid := _listener(control)) and _shares_our_network(pid):
+                os.kill(pid, signal.SIGKILL)
+        self._reap()
+
+    def _connect(self) -> socket.socket:
+        control = socket.socket(socket.AF_UNIX)
+        try:
+            control.settimeout(_ANSWER_SECONDS)
+            control.connect(f"/var/run/wireguard/{self._interface}.sock")
+        except OSError:
+            control.close()
+            raise
+        return control
+
+    def _reap(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+            self._child = None
+
+
+def _listener(control: socket.socket) -> int:
+    """The process at the other end, or 0 if it is in another container."""
+    credentials = control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[0])
+
+
+def _shares_our_network(pid: int) -> bool:
+    return os.path.samefile(f"/proc/{pid}/ns/net", "/proc/thread-self/ns/net")
+
+
+def _is_elsewhere(pid: int) -> bool:
+    """The socket is named for the interface alone, so it may be that of another network namespace."""
+    try:
+        return not _shares_our_network(pid)
+    except OSError:
+        return False
