@@ -6,7 +6,6 @@ transactions that name something of ours. If there are more than we made, the ot
 
 import errno
 import socket
-import struct
 from collections.abc import Iterable
 
 from chains import nfnetlink
@@ -18,16 +17,11 @@ _BUFFER_BYTES = 1 << 20
 _MOST_DATAGRAMS = 4096
 
 
-def _table_attribute(name: str) -> bytes:
-    """The table's name is attribute 1 in every kind of message."""
-    return struct.pack("=HH", 4 + len(name) + 1, 1) + name.encode() + b"\0"
-
-
 class CommitWitness:
     """Watches `tables`. In a table that we share, only what mentions one of `words` is ours."""
 
     def __init__(self, tables: Iterable[str], words: Iterable[str] = ("",)) -> None:
-        self._tables = [_table_attribute(table) for table in tables]
+        self._tables = [nfnetlink.table_attribute(table) for table in tables]
         self._words = [word.encode() for word in words]
         # Kept open: closing a netfilter socket can wait for the kernel to free old rules.
         self._queries = nfnetlink.open_socket()

@@ -1,4 +1,4 @@
-"""Two questions that nf_tables answers at once, whatever the size of its tables."""
+"""A few questions that nf_tables answers at once, however many rules it holds."""
 
 import contextlib
 import errno
@@ -11,9 +11,9 @@ from chains.errors import NEEDS_NET_ADMIN, KernelError, UnavailableError
 _NETLINK_NETFILTER = 12
 _ERROR, _DONE = 2, 3
 _REQUEST, _DUMP = 0x1, 0x300
-NEW_TABLE, DELETE_TABLE, _GET_CHAIN, NEW_GENERATION, _GET_GENERATION = (
-    10 << 8 | n for n in (0, 2, 4, 15, 16)
-)
+NEW_TABLE, _GET_TABLE, DELETE_TABLE, _GET_CHAIN = (10 << 8 | number for number in (0, 1, 2, 4))
+NEW_GENERATION, _GET_GENERATION = (10 << 8 | number for number in (15, 16))
+_FAMILY_AT, _INET = 16, 1
 _HEADER = struct.Struct("=IH")  # length and type
 _GENERATION = struct.Struct("!24xI")  # past the netlink, nfnetlink and attribute headers
 DATAGRAM_BYTES = 65536
@@ -43,6 +43,20 @@ def generation(over: socket.socket | None = None) -> int:
     """The number that each transaction in this network namespace advances by one."""
     with contextlib.nullcontext(over) if over else open_socket() as channel:
         return generation_in(next(_ask(channel, _GET_GENERATION, _REQUEST)))
+
+
+def table_attribute(name: str) -> bytes:
+    """The table's name is attribute 1 in every kind of message."""
+    return struct.pack("=HH", 4 + len(name) + 1, 1) + name.encode() + b"\0"
+
+
+def inet_tables_among(*names: str) -> list[str]:
+    """libnftables would fetch every rule of every table to answer this."""
+    with open_socket() as channel:
+        tables = [
+            table for table in _ask(channel, _GET_TABLE, _REQUEST | _DUMP) if table[_FAMILY_AT] == _INET
+        ]
+    return [name for name in names if any(table_attribute(name) in table for table in tables)]
 
 
 def any_chain_mentions(*words: str) -> bool:

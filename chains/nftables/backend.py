@@ -4,6 +4,7 @@ import itertools
 
 from chains.commits import CommitWitness
 from chains.errors import TooLargeError
+from chains.nfnetlink import inet_tables_among
 from chains.nftables import listing, script
 from chains.nftables.library import Context
 from chains.nftables.script import TABLE
@@ -27,7 +28,7 @@ class Nftables:
         self._nft().check(script.whole_table(self._frame, {}))
 
     def holds_rules(self) -> bool:
-        return bool(self._tables())
+        return bool(inet_tables_among(TABLE, SPARE_TABLE))
 
     def compare(self, translations: Translations) -> Difference:
         return self._read(translations)[1]
@@ -54,7 +55,7 @@ class Nftables:
         self._commit(script.update(changes))
 
     def remove(self) -> bool:
-        if tables := self._tables():
+        if tables := inet_tables_among(TABLE, SPARE_TABLE):
             self._commit("".join(map(script.destroy, tables)))
         return bool(tables)
 
@@ -75,13 +76,9 @@ class Nftables:
         self._context = self._context or Context()
         return self._context
 
-    def _tables(self) -> list[str]:
-        present = self._nft().run("list tables inet").split("\n")
-        return [table for table in (TABLE, SPARE_TABLE) if f"table inet {table}" in present]
-
     def _read(self, translations: Translations) -> tuple[bool, Difference]:
         """Whether our table sees packets, and how it differs."""
-        tables = self._tables()
+        tables = inet_tables_among(TABLE, SPARE_TABLE)
         found = listing.Listing()
         if TABLE in tables:
             found = listing.parse(self._nft().run(f"list table inet {TABLE}"))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from chains.errors import KernelError
-from kubeletdnat.cli import kubermatic, parser, running
+from kubeletdnat.cli import kubermatic, lean, parser, running
 from kubeletdnat.config import sources
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.observe import logs
@@ -65,6 +65,7 @@ def _run(invocation: parser.Invocation) -> int:
     logs.set_up(
         config.log_format, logging.DEBUG if config.log_debug else logging.ERROR if is_quiet else logging.INFO
     )
+    lean.defer_eager_packages()
     module = importlib.import_module(f"kubeletdnat.cli.{command}")
     return int(module.main(config, invocation.node) if command == "doctor" else module.main(config))
 

@@ -16,7 +16,6 @@ import urllib3
 from kubernetes.client import Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.client.rest import RESTClientObject
-from kubernetes.config.kube_config import KubeConfigLoader
 from urllib3 import exceptions
 
 from chains.addresses import Destination, parse_address
@@ -54,9 +53,8 @@ class Connection:
         self.access = access
         self._on_connect = on_connect
         self._server = without_userinfo(access.server)
-        configuration = _configuration(access)
-        self._headers = _headers(access, configuration)
-        self._rest = RESTClientObject(configuration)
+        self._headers = _headers(access)
+        self._rest = RESTClientObject(_configuration(access))
         if access.server.scheme == "https":
             self._rest.pool_manager.connection_pool_kw["ssl_context"] = tls.context_for(access)
         self._pool = self._rest.pool_manager.connection_from_url(self._server)
@@ -167,25 +165,13 @@ class Connection:
 
 
 def _configuration(access: Access) -> Configuration:
-    """Certificates stay out of it, because the package's loader would write them to temporary files."""
-    credential = access.credential
-    cluster = {
-        "server": without_userinfo(access.server),
-        "insecure-skip-tls-verify": access.insecure,
-        "tls-server-name": access.server_name,
-    }
-    user = {"token": credential.token, "username": credential.username, "password": credential.password}
-    if not credential.username:
-        del user["username"]
-    flat = {
-        "current-context": "flat",
-        "contexts": [{"name": "flat", "context": {"cluster": "flat", "user": "flat"}}],
-        "clusters": [{"name": "flat", "cluster": {key: value for key, value in cluster.items() if value}}],
-        "users": [{"name": "flat", "user": user}],
-    }
+    """Certificates stay out of it, because the package takes them only as files."""
     # Empty proxy settings keep the package from reading the environment by its own rules.
-    configuration = Configuration(proxy="", no_proxy="", retries=False, connection_pool_maxsize=1)
-    KubeConfigLoader(flat).load_and_set(configuration)
+    configuration = Configuration(
+        host=without_userinfo(access.server), proxy="", no_proxy="", retries=False, connection_pool_maxsize=1
+    )
+    configuration.verify_ssl = not access.insecure
+    configuration.tls_server_name = access.server_name or None
     configuration.keep_alive = True
     _set_proxy(configuration, access)
     return configuration
@@ -205,10 +191,13 @@ def _set_proxy(configuration: Configuration, access: Access) -> None:
         configuration.proxy_ssl_context = tls.context_for(access)
 
 
-def _headers(access: Access, configuration: Configuration) -> urllib3.HTTPHeaderDict:
+def _headers(access: Access) -> urllib3.HTTPHeaderDict:
     headers = urllib3.HTTPHeaderDict({"Accept": JSON, "User-Agent": f"kubeletdnat/{__version__}"})
-    if authorization := configuration.get_api_key_with_prefix("BearerToken"):
-        headers["Authorization"] = authorization
+    credential = access.credential
+    if credential.token:
+        headers["Authorization"] = f"Bearer {credential.token}"
+    elif credential.username:
+        headers.update(urllib3.make_headers(basic_auth=f"{credential.username}:{credential.password}"))
     headers.extend(access.impersonation)
     return headers
 

@@ -55,8 +55,8 @@ class Config:
     selector: Selector | None = _flag(
         "--selector LABELS", Selector.parse, None, "use only the Nodes that match this label selector")
     timeout: float = _flag(
-        "--timeout DURATION", values.period, 30.0,
-        "how long a one-shot command waits for the API server; default: 30s")
+        "--timeout DURATION", values.duration, 30.0,
+        "how long a one-shot command waits for the API server, or 0 for one try; default: 30s")
     watch_timeout: float = _flag(
         "--watch-timeout DURATION", values.period, 90.0,
         "reconnect a watch that has been silent this long; default: 90s")

@@ -5,7 +5,7 @@ import os
 from ipaddress import ip_address, ip_network
 from typing import Any, NamedTuple
 
-from pyroute2 import IPRoute
+from pyroute2.iproute.linux import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
 
 from chains.addresses import SOCKET_FAMILY, Address, Network

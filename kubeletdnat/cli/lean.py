@@ -1,0 +1,33 @@
+"""Importing a part of a package without paying for the whole.
+
+`kubernetes` and `pyroute2` load all that they offer as soon as any part is imported. That is a third of
+a small sidecar's memory and start-up time, in each of hundreds of pods.
+"""
+
+import importlib.util
+import sys
+
+_EAGER_PACKAGES = ("kubernetes", "kubernetes.utils", "pyroute2")
+
+
+def defer_eager_packages() -> None:
+    for name in _EAGER_PACKAGES:
+        if name not in sys.modules:
+            _defer(name)
+
+
+def _defer(name: str) -> None:
+    """The package's `__init__` runs only when something asks for a name that it defines."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or (loader := spec.loader) is None:
+        return
+    package = sys.modules[name] = importlib.util.module_from_spec(spec)
+
+    def on_first_use(attribute: str) -> object:
+        if importlib.util.find_spec(f"{name}.{attribute}"):
+            return importlib.import_module(f"{name}.{attribute}")
+        del vars(package)["__getattr__"]
+        loader.exec_module(package)
+        return getattr(package, attribute)
+
+    vars(package)["__getattr__"] = on_first_use
