@@ -138,6 +138,8 @@ class Sync:
         if revision.peers:
             self._unwritten_peers = revision.peers | self._unwritten_peers
             self._ask(Step.PEERS)
+            if self._config.routes:  # one may now cover an endpoint
+                self._ask(Step.ROUTES)
         if self._link and (own := self.plan.own_addresses()) is not None and own != self._own_addresses:
             self._own_addresses = own
             self.distrust(Step.LINK)
@@ -280,6 +282,8 @@ class Sync:
             self.distrust(Step.RULES)
 
     def _write_peers(self) -> None:
+        if self._config.role == CONTROL_PLANE and Step.RULES not in self._done_once:
+            raise KernelError("no peer is let in before the rules that seal this pod are written")
         edit = peering.from_changes(self._unwritten_peers, self.plan.peers)
         if Step.PEERS in self._trusted:
             self._apply_peers(edit, is_repair=False)

@@ -14,13 +14,17 @@ from kubeletdnat.plan import roles
 
 def main(config: Config) -> int:
     require_net_admin()
-    frame = dataclasses.replace(roles.frame(config), families=config.families or (4,))
     netlink = Netlink()
     with WriterLock():
-        # Rules before routes: without its guard, a translated packet would leave by the default route.
-        removed = [f"rules from {name}" for name in choice.remove_from(choice.every_backend(frame, 0))]
+        # In this order no peer is left without the seal, and no translation without its guard route.
+        meshes = mesh_link.remove_all(netlink)
+        removed = [f"interface {name}" for name in meshes]
+        interface = config.vpn_interface or next(iter(meshes), config.interface)
+        frame = dataclasses.replace(
+            roles.frame(config), interface=interface, families=config.families or (4,)
+        )
+        removed += [f"rules from {name}" for name in choice.remove_from(choice.every_backend(frame, 0))]
         if route_count := routes.remove_all(netlink):
             removed.append(count(route_count, "route"))
-        removed += [f"interface {name}" for name in mesh_link.remove_all(netlink)]
     print(f"removed {', '.join(removed)}" if removed else "nothing to remove")
     return 0
