@@ -1,0 +1,128 @@
+import itertools
+import random
+
+import pytest
+
+from kubeletdnat.cluster.member import Member
+from kubeletdnat.cluster.node import Announcement
+from kubeletdnat.errors import ApiError
+from kubeletdnat.mesh.roster import Roster
+
+TTL = 40
+
+
+class World:
+    """A clock, an API server and a watch, around one roster."""
+
+    def __init__(self):
+        self.now, self.is_api_up, self.is_watch_up = 0, True, True
+        self.leases, self.alive, self.news, self.buried = {}, set(), [], []
+        self.lists = 0
+        self._versions = itertools.count()
+        self._unheard = {}
+        self.roster = Roster(self._deliver, self._list, 300, "ours")
+
+    def renew(self, name, ttl=TTL):
+        if self.is_api_up:
+            member = Member(name, announcement=Announcement(name), ttl=ttl, version=str(next(self._versions)))
+            self.leases[name] = self._unheard[name] = member
+            self._watch()
+
+    def wait(self, seconds, *renewing):
+        for _ in range(seconds):
+            self.now += 1
+            for name in renewing if self.now % (TTL // 4) == 0 else ():
+                self.renew(name)
+            self._watch()
+            self.buried += [member.name for member in self.roster.patrol(lambda: self.now)]
+
+    def _watch(self):
+        if self._unheard and self.is_api_up and self.is_watch_up:
+            self.roster.hear(self._unheard, self.now)
+            self._unheard = {}
+
+    def _deliver(self, changes):
+        self.news += changes
+        self.alive = {name for name in self.alive | changes.keys() if changes.get(name, True)}
+
+    def _list(self):
+        self.lists += 1
+        if not self.is_api_up:
+            raise ApiError("away")
+        return self.leases
+
+
+@pytest.fixture
+def world():
+    world = World()
+    world.renew("a")
+    return world
+
+
+def test_renewals_are_no_news_and_cost_no_list(world):
+    world.wait(10 * TTL, "a")
+    assert (world.news, world.lists) == (["a"], 0)
+
+
+@pytest.mark.parametrize(("announced", "lasts"), [(TTL, TTL), (80, 80), (0, 302)])
+def test_a_member_lives_as_long_as_its_lease_says(world, announced, lasts):
+    world.renew("a", announced)
+    world.wait(lasts - 3)
+    assert world.alive == {"a"}
+    world.wait(3)
+    assert (world.alive, world.buried) == (set(), ["a"])
+
+    world.renew("a")
+    assert world.alive == {"a"}
+
+
+def test_the_dead_are_named_until_their_lease_goes(world):
+    world.wait(3 * TTL)
+    assert 1 < len(world.buried) < 10
+    assert world.news == ["a", "a"]
+
+    world.roster.hear({"a": None}, world.now)
+    world.buried.clear()
+    world.wait(3 * TTL)
+    assert (world.buried, world.news) == ([], ["a", "a"])
+
+
+def test_we_never_expire_ourselves(world):
+    world.renew("ours")
+    world.wait(10 * TTL)
+    assert world.alive == {"ours"}
+
+
+def test_after_an_outage_a_member_has_half_its_time_to_renew(world):
+    world.wait(TTL - 1)
+    world.is_api_up = False
+    world.wait(100 * TTL)
+    world.is_api_up = True
+    world.wait(TTL // 2)
+    assert world.alive == {"a"}
+    world.wait(TTL // 4)
+    assert world.alive == set()
+
+
+def test_a_silent_watch_expires_nobody(world):
+    world.is_watch_up = False
+    world.wait(100 * TTL, "a")
+    assert world.alive == {"a"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_fails_the_living_stay_and_in_the_end_the_dead_go(seed):
+    rng, world = random.Random(seed), World()
+    living = ["a", "b", "c", "d"]
+    world.wait(TTL, *living)
+    for _ in range(60):
+        world.is_api_up, world.is_watch_up = rng.random() < 0.6, rng.random() < 0.6
+        if len(living) > 1 and rng.random() < 0.05:
+            living.pop()
+        # Whole periods of renewal: a member that the API server turns away tries again at once.
+        world.wait(rng.choice([1, 2, 3, 10]) * TTL // 4, *living)
+        assert world.alive >= set(living)
+        assert not set(world.buried) & set(living)
+    world.is_api_up = world.is_watch_up = True
+    world.wait(2 * TTL, *living)
+    assert world.alive == set(living)
