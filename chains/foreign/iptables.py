@@ -1,86 +1,113 @@
-"""Judging iptables rules."""
+"""Reading what iptables-save prints as rules to walk."""
 
+import functools
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from chains.foreign.walk import Action, Fate, Packet, Rule, all_of, fate, is_interface, negate
+from chains.foreign.packet import End, Packet, any_of, is_interface, negate
+from chains.foreign.walk import Action, BaseChain, Rule, Test, cannot_tell
 from chains.iptables import rules, save
 from chains.ruleset import Frame
 
+PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0}
+SNAT_PRIORITY = 100
+
+_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"|\S+', re.DOTALL)
+_PORTS = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
 _ACTIONS = {
     "ACCEPT": Action.ACCEPT,
     "RETURN": Action.RETURN,
-    "DROP": Action.DROP,
-    "REJECT": Action.DROP,
-    **dict.fromkeys(("DNAT", "REDIRECT", "NETMAP", "SNAT"), Action.TRANSLATE),
-    "MASQUERADE": Action.OURS,  # anybody's does what ours would
+    "SNAT": Action.SNAT,
+    "MASQUERADE": Action.OURS,
+    "NOTRACK": Action.UNTRACK,
+    **dict.fromkeys(("DROP", "REJECT"), Action.DROP),
+    **dict.fromkeys(("DNAT", "REDIRECT", "NETMAP"), Action.DNAT),
 }
-_HARMLESS_MODULES = ("tcp", "comment", "multiport", "conntrack", "state")
+# These match by their options alone. Another, such as `socket`, may be a test in itself.
+_PLAIN_MODULES = ("tcp", "comment", "multiport", "iprange", "conntrack", "state")
 
 
-def fate_in(saved_text: str, table: str, chain: str, packet: Packet, frame: Frame) -> Fate:
+def base_chains(saved_text: str, variant: str, family: int, table: str, frame: Frame) -> list[BaseChain]:
     saved = save.parse(saved_text, table)
-    ours = rules.ours(saved, frame)
-    judged = {
-        name: [
-            Rule(rule, True, Action.OURS)
-            if (name, rule) in ours.hooks and table == "nat"
-            else _judge(name, rule, packet, saved)
-            for rule in lines
-        ]
-        for name, lines in saved.items()
-        if name not in ours.chains
-    }
-    drops = re.search(rf"^:{chain} DROP ", saved_text, re.MULTILINE)
-    return fate(judged, chain, Rule(f"-P {chain} DROP", True, Action.DROP if drops else Action.NONE))
+    command = f"{'iptables' if family == 4 else 'ip6tables'}-{variant} -t {table}"
+    ours = rules.ours(saved, frame).chains
+
+    @functools.cache
+    def rules_of(chain: str) -> list[Rule]:
+        found = []
+        for line in saved.get(chain, ()):
+            tests, option, target = _split(line)
+            if target in ours:
+                action = Action.OURS if table == "nat" else None
+            elif target in saved:
+                action = Action.GOTO if option == "-g" else Action.JUMP
+            else:
+                action = Action.UNTRACK if target == "CT" and "--notrack" in line else _ACTIONS.get(target)
+            if action:
+                found.append(Rule(f"{command} -A {chain} {line}", action, tests, target))
+        return found
+
+    def base_chain(name: str) -> BaseChain:
+        is_snat = table == "nat" and name in ("POSTROUTING", "INPUT")
+        drops = f"\n:{name} DROP " in saved_text.partition("\n-A ")[0]
+        return BaseChain(
+            tool=f"iptables-{variant}",
+            families=(family,),
+            hook=name.lower(),
+            priority=SNAT_PRIORITY if is_snat else PRIORITIES[table],
+            is_nat=table == "nat",
+            name=name,
+            rules_of=rules_of,
+            drop_policy=Rule(f"{command} -P {name} DROP", Action.DROP) if drops else None,
+        )
+
+    return [base_chain(name) for name in rules.BUILT_IN_CHAINS if name in saved]
 
 
-def _judge(chain: str, rule: str, packet: Packet, saved: save.Chains) -> Rule:
-    text = f"-A {chain} {rule}"
-    try:
-        words = iter(shlex.split(rule))
-    except ValueError:
-        return Rule(text, None, Action.ACCEPT)
-    tests: list[bool | None] = []
+def _split(line: str) -> tuple[list[Test], str, str]:
+    """A rule's tests, its -j or -g, and its target."""
+    tests: list[Test] = []
+    words = iter(_WORD.findall(line))
     for word in words:
-        option = next(words, "") if (inverted := word == "!") else word
+        option = next(words, "") if (is_inverted := word == "!") else word
         if option in ("-j", "-g"):
-            target = next(words, "")
-            action = Action.JUMP if target in saved else _ACTIONS.get(target, Action.NONE)
-            matches = all_of(tests)
-            return Rule(
-                text, matches, Action.NONE if action == Action.OURS and not matches else action, target
-            )
-        if option == "--syn":
-            tests.append(not inverted)
-        elif option in _TESTS:
-            tests.append(negate(_TESTS[option](next(words, ""), packet), inverted))
-        else:
-            tests.append(None)
-    return Rule(text, False, Action.NONE)
+            return tests, option, next(words, "")
+        test = _test(option, words)
+        tests.append(functools.partial(_inverse, test) if is_inverted else test)
+    return tests, "", ""
 
 
-def _is_port(ports: str, packet: Packet) -> bool | None:
-    spans = [span.partition(":") for span in ports.split(",")]
-    if not all(low.isdecimal() and (high or low).isdecimal() for low, _, high in spans):
-        return None
-    return any(int(low) <= packet.destination.port <= int(high or low) for low, _, high in spans)
+def _test(option: str, words: Iterator[str]) -> Test:
+    if option == "--tcp-flags":
+        examined, wanted = (set(next(words, "").lower().split(",")) - {"none"} for _ in range(2))
+        return lambda packet: packet.tcp_flags & examined == wanted
+    return functools.partial(_QUESTIONS[option], next(words, "")) if option in _QUESTIONS else cannot_tell
 
 
-def _is_state(states: str, _: Packet) -> bool | None:
-    return True if "NEW" in states.split(",") else None if "NAT" in states else False
+def _inverse(test: Test, packet: Packet) -> bool | None:
+    return negate(test(packet))
 
 
-_TESTS: dict[str, Callable[[str, Packet], bool | None]] = {
-    "-d": lambda network, packet: packet.is_for(network),
-    "-p": lambda protocol, _: protocol in ("tcp", "all"),
+def _has_port(end: End, ports: str) -> bool | None:
+    spans = map(_PORTS.fullmatch, ports.split(","))
+    return any_of(end.has_port(int(span[1]), int(span[2] or span[1])) if span else None for span in spans)
+
+
+def _has_state(states: str, packet: Packet) -> bool | None:
+    return any_of(map(packet.has_state, states.split(",")))
+
+
+_QUESTIONS: dict[str, Callable[[str, Packet], bool | None]] = {
+    "-s": lambda network, packet: packet.source.is_in(network),
+    "-d": lambda network, packet: packet.destination.is_in(network),
     "-i": lambda name, packet: is_interface(packet.arrives_by, name),
     "-o": lambda name, packet: is_interface(packet.leaves_by, name),
-    "-m": lambda module, _: module in _HARMLESS_MODULES or None,
+    "-p": lambda protocol, _: protocol in ("tcp", "6"),
+    "-m": lambda module, _: module in _PLAIN_MODULES or None,
     "--comment": lambda *_: True,
-    "--dport": _is_port,
-    "--dports": _is_port,
-    "--ctstate": _is_state,
-    "--state": _is_state,
+    "--src-range": lambda span, packet: packet.source.is_between(*span.partition("-")[::2]),
+    "--dst-range": lambda span, packet: packet.destination.is_between(*span.partition("-")[::2]),
+    **dict.fromkeys(("--sport", "--sports"), lambda ports, packet: _has_port(packet.source, ports)),
+    **dict.fromkeys(("--dport", "--dports"), lambda ports, packet: _has_port(packet.destination, ports)),
+    **dict.fromkeys(("--ctstate", "--state"), _has_state),
 }

@@ -1,126 +1,121 @@
 """Finding the rules that take a connection before ours do, or drop it."""
 
-import contextlib
-import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from chains.addresses import Address, Destination
-from chains.errors import KernelError
-from chains.foreign import iptables, nftables
-from chains.foreign.walk import Action, Fate, Packet
-from chains.iptables import save
-from chains.iptables.tools import Tools
+from chains.foreign import iptables
+from chains.foreign.packet import End, Packet
+from chains.foreign.walk import END_OF_CHAIN, Action, BaseChain, endings
 from chains.nftables import script
-from chains.nftables.backend import SPARE_TABLE
-from chains.nftables.library import Context
 from chains.ruleset import Frame
 
-_IPTABLES_PRIORITY = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0}
-_IPTABLES_SNAT_PRIORITY = 100
+
+class Trip(NamedTuple):
+    """A connection that we mean to translate."""
+
+    dialled: Destination
+    sent_to: Address
+    source: Address | None = None
+    # Where routing sends it outside the tunnel: as dialled if it starts here, as translated if forwarded.
+    interface: str | None = None
+    is_forwarded: bool = False
 
 
 class Obstacle(NamedTuple):
     rule: str
-    drops: bool  # else it gets there first
-    is_certain: bool
+    action: Action
+    hook: str
+    is_for_answers: bool
+    surely_matches: bool
+    is_tied: bool = False  # with ours in priority, and the kernel does not tell which runs first
+    is_policy: bool = False
 
 
 class _Passage(NamedTuple):
-    """A hook, and the packet before and after our translation there."""
+    """A hook, and the packet before and after NAT there."""
 
     hook: str
     before: Packet
     after: Packet
+    has_our_nat: bool = False
 
 
-class Survey:
-    """Reads every other table once. One that cannot be read is passed over."""
+def obstacles(chains: Iterable[BaseChain], trip: Trip, frame: Frame, backend: str) -> Iterator[Obstacle]:
+    for passage in _inbound(trip, frame) if frame.inbound else _outbound(trip, frame):
+        for chain in chains:
+            if chain.hook == passage.hook and passage.before.family in chain.families:
+                if not chain.is_nat:
+                    yield from _in_filter(chain, passage)
+                elif passage.has_our_nat:
+                    yield from _in_nat(chain, passage, backend)
 
-    def __init__(self, frame: Frame, backend: str) -> None:
-        self._frame, self._backend = frame, backend
-        self._saves: dict[tuple[str, int, str], str] = {}
-        for variant in ("nft", "legacy"):
-            for family in frame.families:
-                for table in _IPTABLES_PRIORITY:
-                    with contextlib.suppress(KernelError):
-                        if text := Tools(variant, family).save(table):
-                            save.parse(text, table)
-                            self._saves[variant, family, table] = text
-        self._listings: list[list[dict[str, Any]]] = []
-        with contextlib.suppress(KernelError, ValueError):
-            self._list_native_tables()
 
-    def obstacles(self, dialled: Destination, to: Address, *, is_forwarded: bool) -> list[Obstacle]:
-        """For a connection to `dialled`, which we mean to translate to `to`."""
-        frame = self._frame
-        arrives = frame.interface if frame.inbound else None
-        before, after = Packet(dialled, arrives), Packet(Destination(to, dialled.port), arrives)
-        leaving = after if frame.inbound else after._replace(leaves_by=frame.interface)
-        passages = [_Passage("prerouting" if frame.inbound else "output", before, after)]
-        if frame.inbound:
-            passages.append(_Passage("forward" if is_forwarded else "input", after, after))
-        if is_forwarded or not frame.inbound:
-            passages.append(_Passage("postrouting", leaving, leaving))
-        return [
-            found
-            for passage in passages
-            for found in (*self._in_iptables(passage), *self._in_native(passage))
-        ]
+def _outbound(trip: Trip, frame: Frame) -> list[_Passage]:
+    client, server = End(trip.source), End(trip.sent_to, trip.dialled.port)
+    dialled = Packet(trip.sent_to.version, client, End(*trip.dialled), leaves_by=trip.interface)
+    # The output hook goes on seeing the interface that was chosen before the translation.
+    translated = dialled._replace(destination=server, is_translated=True)
+    leaving = translated._replace(leaves_by=frame.interface)
+    answer = Packet(dialled.family, server, client, frame.interface, is_translated=True, is_answer=True)
+    return [
+        _Passage("output", dialled, translated, has_our_nat=True),
+        _Passage("postrouting", leaving, leaving._replace(source=End()), has_our_nat=True),
+        _Passage("prerouting", answer._replace(destination=End()), answer),
+        _Passage("input", answer, answer._replace(source=dialled.destination)),
+    ]
 
-    def _in_iptables(self, passage: _Passage) -> Iterator[Obstacle]:
-        for (variant, family, table), text in self._saves.items():
-            if family != passage.before.destination.address.version:
-                continue
-            priority = _IPTABLES_PRIORITY[table]
-            if table == "nat" and passage.hook == "postrouting":
-                priority = _IPTABLES_SNAT_PRIORITY
-            packet = passage.before if table == "nat" or priority < self._priority(passage) else passage.after
-            fate = iptables.fate_in(text, table, passage.hook.upper(), packet, self._frame)
-            where = f"{'iptables' if family == 4 else 'ip6tables'}-{variant} -t {table} {fate.rule.text}"
-            if table == "nat" and self._backend == f"iptables-{variant}":
-                # We share this chain, so whatever ends it ahead of our rule hides that rule.
-                if fate.rule.action not in (Action.OURS, Action.NONE) and passage.hook != "input":
-                    yield Obstacle(where, False, fate.is_certain)
-            else:
-                yield from self._assess(where, fate, priority, passage)
 
-    def _in_native(self, passage: _Passage) -> Iterator[Obstacle]:
-        family = "ip" if passage.before.destination.address.version == 4 else "ip6"
-        for objects in self._listings:
-            for chain in (item["chain"] for item in objects if "chain" in item):
-                if chain.get("hook") == passage.hook and chain["family"] in (family, "inet"):
-                    # All NAT chains of a hook run at one point, that of iptables' nat table.
-                    is_early = chain["type"] == "nat" or chain["prio"] < _IPTABLES_PRIORITY["nat"]
-                    fate = nftables.fate_in(objects, chain, passage.before if is_early else passage.after)
-                    yield from self._assess(f"nftables {fate.rule.text}", fate, chain["prio"], passage)
+def _inbound(trip: Trip, frame: Frame) -> list[_Passage]:
+    client, server = End(trip.source), End(trip.sent_to, trip.dialled.port)
+    dialled = Packet(trip.sent_to.version, client, End(*trip.dialled), frame.interface)
+    translated = dialled._replace(destination=server, is_translated=True)
+    arrival = _Passage("prerouting", dialled, translated, has_our_nat=True)
+    if not trip.is_forwarded:
+        return [arrival, _Passage("input", translated, translated)]
+    passing = translated._replace(leaves_by=trip.interface)
+    answer = Packet(
+        dialled.family, server, client, trip.interface, frame.interface, is_translated=True, is_answer=True
+    )
+    return [
+        arrival,
+        _Passage("forward", passing, passing),
+        _Passage("postrouting", passing, passing, has_our_nat=True),
+        _Passage("forward", answer, answer),
+    ]
 
-    def _assess(self, where: str, fate: Fate, priority: int, passage: _Passage) -> Iterator[Obstacle]:
-        ours = self._priority(passage)
-        if fate.rule.action == Action.DROP:
-            yield Obstacle(where, True, fate.is_certain)
-        elif fate.rule.action == Action.TRANSLATE and priority <= ours:
-            # At equal priority, the order is that in which the tables were made.
-            yield Obstacle(where, False, fate.is_certain and priority < ours)
 
-    def _priority(self, passage: _Passage) -> int:
-        is_source = passage.hook == "postrouting"
-        if self._backend == "nftables":
-            return script.SNAT_PRIORITY if is_source else script.DNAT_PRIORITY
-        return _IPTABLES_SNAT_PRIORITY if is_source else _IPTABLES_PRIORITY["nat"]
+def _nat_priority(hook: str) -> int:
+    """All NAT chains of a hook run at this one point. Their own priorities only order them there."""
+    return iptables.SNAT_PRIORITY if hook in ("postrouting", "input") else iptables.PRIORITIES["nat"]
 
-    def _list_native_tables(self) -> None:
-        seen = {
-            ("ip" if family == 4 else "ip6", table)
-            for variant, family, table in self._saves
-            if variant == "nft"
-        }
-        seen |= {("inet", script.TABLE), ("inet", SPARE_TABLE)}
-        with contextlib.closing(Context(prints_json=True)) as nft:
-            for item in json.loads(nft.run("list tables"))["nftables"]:
-                if (table := item.get("table")) and (table["family"], table["name"]) not in seen:
-                    # In JSON, so that the table's name stays a name.
-                    request = {"list": {"table": {"family": table["family"], "name": table["name"]}}}
-                    self._listings.append(
-                        json.loads(nft.run(json.dumps({"nftables": [request]})))["nftables"]
-                    )
+
+def _in_filter(chain: BaseChain, passage: _Passage) -> Iterator[Obstacle]:
+    packet = passage.before if chain.priority < _nat_priority(chain.hook) else passage.after
+    found = endings(chain, packet)
+    for action in (Action.DROP, Action.UNTRACK):
+        if rule := found.get(action):
+            is_policy = rule is chain.drop_policy
+            yield Obstacle(
+                rule.text, action, chain.hook, packet.is_answer, len(found) == 1, is_policy=is_policy
+            )
+
+
+def _in_nat(chain: BaseChain, passage: _Passage, backend: str) -> Iterator[Obstacle]:
+    ours = _nat_priority(chain.hook)
+    if backend == "nftables":
+        ours = script.SNAT_PRIORITY if chain.hook == "postrouting" else script.DNAT_PRIORITY
+    if chain.priority > ours:
+        return  # once we have translated, no later NAT chain runs
+    # In a chain that we share, whatever ends it ahead of our rule hides that rule.
+    is_shared = chain.tool == backend != "nftables"
+    found = endings(chain, passage.before)
+    harmful = [
+        (action, rule)
+        for action, rule in found.items()
+        if action in (Action.DNAT, Action.SNAT, Action.DROP)
+        or (is_shared and action != Action.OURS and rule is not END_OF_CHAIN)
+    ]
+    is_tied = chain.priority == ours and not is_shared
+    for action, rule in harmful:
+        yield Obstacle(rule.text, action, chain.hook, False, len(harmful) == len(found), is_tied)

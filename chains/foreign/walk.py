@@ -1,85 +1,86 @@
-"""Following the first packet of a TCP connection through chains, whichever tool wrote them."""
+"""Following a packet through chains, whichever tool wrote them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from ipaddress import ip_network
 from typing import NamedTuple
 
-from chains.addresses import Destination
+from chains.foreign.packet import Packet, all_of
 
-_MOST_JUMPS = 16
+# nf_tables allows 16. The legacy tables have no limit, but Python's stack has.
+_MOST_JUMPS = 100
 
-
-class Packet(NamedTuple):
-    destination: Destination
-    arrives_by: str | None = None  # None where we cannot tell
-    leaves_by: str | None = None
-
-    def is_for(self, network: str) -> bool | None:
-        try:
-            return self.destination.address in ip_network(network, strict=False)
-        except ValueError:
-            return None
+Test = Callable[[Packet], bool | None]
 
 
 class Action(Enum):
-    NONE = auto()
     ACCEPT = auto()
     DROP = auto()
-    TRANSLATE = auto()
+    DNAT = auto()
+    SNAT = auto()
+    UNTRACK = auto()
+    OURS = auto()  # or a masquerade, since anybody's does what ours would
     RETURN = auto()
     JUMP = auto()
-    OURS = auto()
+    GOTO = auto()
 
 
 class Rule(NamedTuple):
-    """A rule, judged for one packet."""
+    """One that can end or divert the walk. Those that only count, log or mark are left out."""
 
     text: str
-    matches: bool | None  # None if it tests something that we do not model
     action: Action
+    tests: Sequence[Test] = ()
     target: str = ""
 
 
-class Fate(NamedTuple):
-    rule: Rule
-    is_certain: bool
+class BaseChain(NamedTuple):
+    """A chain that the kernel calls."""
+
+    tool: str  # as backends are named
+    families: tuple[int, ...]
+    hook: str
+    priority: int
+    is_nat: bool
+    name: str
+    rules_of: Callable[[str], Sequence[Rule]]  # each chain of its table
+    drop_policy: Rule | None
 
 
-def all_of(tests: Iterable[bool | None]) -> bool | None:
-    results = set(tests)
-    return False if False in results else None if None in results else True
+# Each way in which a walk may end, and the last rule that would end it so. One alone is a certainty.
+Endings = dict[Action, Rule]
+
+END_OF_CHAIN = Rule("", Action.RETURN)
+_UNKNOWN: Endings = {Action.RETURN: END_OF_CHAIN, Action.OURS: Rule("", Action.OURS)}
 
 
-def negate(result: bool | None, inverted: bool) -> bool | None:
-    return None if result is None else result != inverted
+def cannot_tell(_: Packet) -> None:
+    """The test for whatever we do not model."""
 
 
-def is_interface(actual: str | None, pattern: str) -> bool | None:
-    if actual is None:
-        return None
-    return actual.startswith(pattern[:-1]) if pattern.endswith(("+", "*")) else actual == pattern
+def endings(base: BaseChain, packet: Packet) -> Endings:
+    """Walks each chain once, however many rules lead to it."""
+    walked: dict[str, Endings] = {}
 
-
-def fate(chains: Mapping[str, list[Rule]], start: str, policy: Rule) -> Fate:
-    """The first rule that surely ends the walk. It is not certain if an earlier one might have."""
-    is_certain = True
-
-    def visit(name: str, depth: int) -> Rule | None:
-        nonlocal is_certain
-        for rule in chains.get(name, ()) if depth < _MOST_JUMPS else ():
-            if rule.action == Action.OURS:
-                return rule
-            if rule.matches is False or rule.action == Action.NONE:
+    def walk(name: str, depth: int) -> Endings:
+        if name in walked or depth > _MOST_JUMPS:
+            return walked.get(name, _UNKNOWN)
+        walked[name] = _UNKNOWN  # for a jump that leads back here
+        found: Endings = {}
+        for rule in (*base.rules_of(name), END_OF_CHAIN):
+            if (matches := all_of(test(packet) for test in rule.tests)) is False:
                 continue
-            if rule.matches is None:
-                is_certain = False
-            elif rule.action == Action.JUMP:
-                if ending := visit(rule.target, depth + 1):
-                    return ending
-            else:
-                return None if rule.action == Action.RETURN and depth else rule
-        return None
+            is_call = rule.action in (Action.JUMP, Action.GOTO)
+            ends = dict(walk(rule.target, depth + 1)) if is_call else {rule.action: rule}
+            comes_back = is_call and ends.pop(Action.RETURN, None) is not None
+            found |= ends
+            if comes_back and rule.action == Action.GOTO:
+                found[Action.RETURN] = rule
+            if matches and not (comes_back and rule.action == Action.JUMP):
+                break
+        walked[name] = found
+        return found
 
-    ending = visit(start, 0) or policy
-    return Fate(ending, is_certain)
+    found = walk(base.name, 0)
+    if base.drop_policy and found.pop(Action.RETURN, None):
+        found[Action.DROP] = base.drop_policy
+    return found

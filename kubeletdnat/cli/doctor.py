@@ -1,5 +1,6 @@
 """`kubeletdnat doctor`."""
 
+from dataclasses import replace
 from functools import partial
 
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines, read_cluster
@@ -11,6 +12,9 @@ _COLOURS = {State.OK: "green", State.WARNING: "yellow", State.BROKEN: "bold red"
 
 
 def main(config: Config, node: str | None) -> int:
+    if config.timeout == Config.timeout:
+        # Unless told to wait, ask the API server once: that it is down is an answer.
+        config = replace(config, timeout=0)
     findings = diagnose(config, node, partial(read_cluster, config))
     first = next((step for step, finding in findings.items() if finding.state == State.BROKEN), None)
     if config.output == "json":

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from kubeletdnat.cli import kubermatic, parser
-from kubeletdnat.config.sources import Given
+from kubeletdnat.config.sources import FLAGS, Given
 from kubeletdnat.errors import InputError
 
 _SETTINGS = (
@@ -18,36 +18,51 @@ _SETTINGS = (
     "NO_PROXY",
 )
 _FILES = ("kubeconfig", "key_file")
+_ITS_OWN = ("log_debug", "log_format")
 
 
 def adopt_sidecar() -> Given:
     """Its flags, if there is one. Its environment fills the gaps in ours."""
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda path: int(path.name)):
         with contextlib.suppress(OSError, InputError):
-            words = [os.fsdecode(word) for word in (process / "cmdline").read_bytes().split(b"\0")[:-1]]
-            if (arguments := _sidecar_arguments(words)) and _is_beside_us(process):
-                given = parser.parse(arguments).given
-                for name in _FILES:
-                    if name in given:
-                        given[name] = [str((process / "cwd").readlink() / given[name][-1])]
-                for entry in (process / "environ").read_bytes().split(b"\0"):
-                    name, _, value = os.fsdecode(entry).partition("=")
-                    if name.upper().startswith(_SETTINGS):
-                        os.environ.setdefault(name, value)
-                return given
+            if not ((command := _command(_strings(process / "cmdline"))) and _is_beside_us(process)):
+                continue
+            entries = (entry.partition("=") for entry in _strings(process / "environ"))
+            environment = {name: value for name, _, value in entries if name.upper().startswith(_SETTINGS)}
+            given = _flags(*command, environment)
+            # Without an access network it is no sidecar: a pager on our script, say.
+            if given is None or not ("access_networks" in given or _is_set("access_networks", environment)):
+                continue
+            for name in given.keys() & _FILES:
+                given[name] = [str((process / "cwd").readlink() / given[name][-1])]
+            for name, value in environment.items():
+                os.environ.setdefault(name, value)
+            return {name: texts for name, texts in given.items() if name not in _ITS_OWN}
     return {}
 
 
-def _sidecar_arguments(words: list[str]) -> list[str]:
-    """The program's name follows the interpreter and its options."""
+def _strings(file: Path) -> list[str]:
+    return [os.fsdecode(string) for string in file.read_bytes().split(b"\0")[:-1]]
+
+
+def _command(words: list[str]) -> tuple[str, list[str]] | None:
+    """Our program's name, which follows the interpreter and its options, and its arguments."""
     for position, word in enumerate(words[:4]):
-        rest = words[position + 1 :]
-        if Path(word).name == "kubeletdnat-controller":
-            rest = kubermatic.translate(rest)
-        elif Path(word).name != "kubeletdnat":
-            continue
-        return rest if rest[:1] == ["run"] and not {"-h", "--help"} & set(rest) else []
-    return []
+        if (name := Path(word).name) in ("kubeletdnat", "kubeletdnat-controller"):
+            return name, words[position + 1 :]
+    return None
+
+
+def _flags(program: str, arguments: list[str], environment: dict[str, str]) -> Given | None:
+    """None for any command but `run`."""
+    if program == "kubeletdnat-controller":
+        arguments = kubermatic.translate(arguments, has_backend=_is_set("backend", environment))
+    is_run = arguments[:1] == ["run"] and not {"-h", "--help"} & set(arguments)
+    return parser.parse(arguments).given if is_run else None
+
+
+def _is_set(flag: str, environment: dict[str, str]) -> bool:
+    return bool(environment.get(FLAGS[flag].variable))
 
 
 def _is_beside_us(process: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kubeletdnat.cli import documents, once
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines, read_cluster
 from kubeletdnat.config import Config
+from kubeletdnat.doctor.findings import count
 from kubeletdnat.host import wg
 from kubeletdnat.observe.journal import link_state
 from kubeletdnat.plan.peers import Peer
@@ -49,7 +50,7 @@ def main(config: Config) -> int:
     if peers:
         lines += [[], *_table("PEER ENDPOINT ALLOWED-IPS HANDSHAKE", (_peer_cells(*pair) for pair in peers))]
     programmed = sum(row.is_programmed for row in rows)
-    summary = f"{programmed} of {len(rows)} nodes programmed on {sync.backend.name}"
+    summary = f"{programmed} of {count(len(rows), 'node')} programmed on {sync.backend.name}"
     print_lines([*lines, [], [f"{summary}; {config.interface} is {link_state(sync.routes.link)}."]])
     return 0
 
@@ -60,9 +61,9 @@ def _row(outcome: Outcome, sync: Sync, preview: Preview, unwritten_peers: set[st
     is_planned = bool(peer) if needs_peer else bool(outcome.translations)
     faults = [f"{problem.reason}: {problem.detail}" for problem in outcome.problems]
     if any(map(preview.rules.affects, outcome.translations)):
-        kernel = "its rules are not in the kernel"
+        kernel = "its rules are missing from the kernel, or wrong"
     elif outcome.translations and preview.rules.missing:
-        kernel = f"the kernel lacks {preview.rules.missing[0]}"
+        kernel = f"the kernel lacks `{preview.rules.missing[0]}`"
     elif peer and peer.key in unwritten_peers:
         kernel = "its peer is not in the interface"
     else:

@@ -1,20 +1,26 @@
 """What the checks examine: one reading of the cluster and of the kernel."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 
 from chains.addresses import Address, Destination
+from chains.conntrack import Conntrack
 from chains.ruleset import Difference
 from kubeletdnat.config import NODE, Config
-from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.doctor.findings import sample
+from kubeletdnat.host.netlink import Link, Netlink
+from kubeletdnat.observe.dial import Call, Result
+from kubeletdnat.observe.probe import probe_all
 from kubeletdnat.plan.planner import Outcome
 from kubeletdnat.plan.whole import Plan
 from kubeletdnat.sync import Sync
 
 RESTORE = (
-    "A running sidecar repairs this by itself, so check that it runs and read its log. "
-    "`kubeletdnat reconcile` with the same flags repairs it once."
+    "A running sidecar repairs this by itself: check that it runs with these flags, and read its log. "
+    "`kubeletdnat reconcile` repairs it once."
 )
+_MOST_FOLLOWED = 200
 
 
 @dataclass
@@ -33,6 +39,14 @@ class Case:
     def plan(self) -> Plan:
         return self.sync.plan
 
+    @property
+    def tunnel(self) -> Link | None:
+        return self.sync.routes.link
+
+    @cached_property
+    def interface_names(self) -> dict[int | None, str]:
+        return {link.number: link.name for link in self.netlink.links()}
+
     @cached_property
     def outcomes(self) -> list[Outcome]:
         names = sorted(self.plan.nodes.names())
@@ -45,3 +59,12 @@ class Case:
         if self.config.role == NODE and self.plan.nodes.node(own := self.config.node_name or ""):
             outcomes = [self.plan.outcome(own)]
         return [(outcome, key, to) for outcome in outcomes for key, to in outcome.translations.items()]
+
+    @cached_property
+    def followed(self) -> list[tuple[Outcome, Destination, Address]]:
+        """The translations that we follow through routes and other people's rules, which takes time."""
+        return list(sample(self.translations, _MOST_FOLLOWED))
+
+    def dial(self, calls: list[Call]) -> list[tuple[Call, Result]]:
+        with contextlib.closing(Conntrack()) as conntrack:
+            return list(probe_all(calls, self.netlink, conntrack))

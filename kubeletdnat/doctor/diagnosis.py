@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from chains.commits import NEEDS_NET_ADMIN
 from chains.errors import KernelError
 from kubeletdnat.cluster.snapshot import Snapshot
-from kubeletdnat.config import Config
-from kubeletdnat.doctor import netfilter, network, nodes, reach
+from kubeletdnat.config import GATEWAY, Config
+from kubeletdnat.doctor import netfilter, network, nodes, reach, rivals
 from kubeletdnat.doctor.case import Case
 from kubeletdnat.doctor.findings import Finding, broken, count, ok, skipped
 from kubeletdnat.errors import ApiError
@@ -36,11 +36,11 @@ def _checks(config: Config) -> dict[str, Callable[[Case], Finding]]:
         ("jump", netfilter.check_jump, True),
         ("masquerade", netfilter.check_masquerade, True),
         ("filters", netfilter.check_filters, frame.path_mtu or frame.guarded or frame.sealed),
-        ("foreign-rules", netfilter.check_foreign_rules, True),
+        ("foreign-rules", rivals.check_foreign_rules, True),
         ("interface", network.check_interface, True),
         ("forwarding", network.check_forwarding, roles.forwards(config)),
         ("routes", network.check_routes, True),
-        ("overlap", network.check_overlap, True),
+        ("overlap", network.check_overlap, config.role != GATEWAY),
         ("peer", reach.check_peers, config.wireguard),
         ("connect", reach.check_connect, True),
     )
@@ -68,7 +68,10 @@ def _examine(
         sync.read_routes()
         case = Case(sync, netlink, sync.backend.compare(sync.plan.translations), node, not api.remedy)
     except KernelError as error:
-        yield "backend", broken(str(error), "Mend that, or choose another --backend.")
+        yield (
+            "backend",
+            broken(str(error), "Give the container what that names, or choose another --backend."),
+        )
         return
     yield "backend", ok(f"{sync.backend.name}: {sync.why_backend}")
     yield "api", api
@@ -77,7 +80,7 @@ def _examine(
         try:
             yield name, check(case)
         except KernelError as error:
-            yield name, broken(str(error), "This step could not be checked. Mend that first.")
+            yield name, broken(f"could not be checked: {error}", "Remove that cause, and run doctor again.")
 
 
 def _learn_cluster(sync: Sync, read_cluster: Callable[[], Snapshot]) -> Finding:
@@ -86,9 +89,9 @@ def _learn_cluster(sync: Sync, read_cluster: Callable[[], Snapshot]) -> Finding:
     except ApiError as error:
         remedy = {
             401: "Renew the credentials in the kubeconfig.",
-            403: "Bind the missing rights to our user; manifests/ has the roles.",
+            403: "Bind our user to a role with those rights; manifests/ has one.",
         }.get(error.status or 0, "Check that the API server is up, and the address and CA in the kubeconfig.")
-        return broken(str(error), f"{remedy} Rules in the kernel keep working, but do not follow the Nodes.")
+        return broken(str(error), f"{remedy} Meanwhile the rules stay as they are, and new nodes get none.")
     sync.protect(snapshot.api)
     sync.learn(snapshot.nodes, snapshot.members)
     return ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}")

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class State(StrEnum):
@@ -41,3 +43,8 @@ def first_of(items: Sequence[str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def sample(items: Sequence[T], most: int) -> Sequence[T]:
+    """Evenly spread, and the same each time."""
+    return items[:: -(-len(items) // most) or 1]

@@ -1,5 +1,8 @@
 """Does the plan give the node what it needs?"""
 
+import difflib
+
+from chains.addresses import parse_destination
 from kubeletdnat.doctor.case import Case
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.plan.planner import Outcome
@@ -15,7 +18,7 @@ _REMEDIES = {
         "If it has only an ExternalIP, set --target-address-types InternalIP,ExternalIP at both ends. "
         "If it has only the other address family, add a --node-access-network for that."
     ),
-    Reason.BAD_PORT: "Mend the kubelet's --port, or add the port with --allowed-port.",
+    Reason.BAD_PORT: "Correct the kubelet's --port, or add the port with --allowed-port.",
     Reason.CLASH: (
         "Set --on-clash reassign at both ends of the tunnel, or give {node} or {holder} another address."
     ),
@@ -25,7 +28,7 @@ _REMEDIES = {
         "behind a NAT, put InternalIP first in the API server's --kubelet-preferred-address-types."
     ),
     Reason.PROTECTED: (
-        "{node} claims an address and port that are not its own. Mend its status, or delete it."
+        "Translating that would cut us off. Correct the kubelet's --node-ip or --port, or delete the Node."
     ),
     Reason.NO_KEY: "Start `kubeletdnat run --role node --wireguard` on {node}, and read its log.",
     Reason.BAD_KEY: "Start the agent on {node}. It publishes the right key by itself.",
@@ -47,9 +50,7 @@ def check_nodes(case: Case) -> Finding:
         return skipped("needs the Nodes")
     if not case.outcomes and case.asked_for:
         selected = f" that matches --selector {case.config.selector}" if case.config.selector else ""
-        return broken(
-            f"there is no Node named {case.asked_for}{selected}", "`kubeletdnat status` lists the nodes."
-        )
+        return broken(f"there is no Node named {case.asked_for}{selected}", _suggest(case, case.asked_for))
     if not case.outcomes:
         return warning("there are no Nodes")
     troubled = [outcome for outcome in case.outcomes if outcome.problems]
@@ -66,6 +67,18 @@ def check_nodes(case: Case) -> Finding:
         for target, access in zip(outcome.wish.targets, outcome.access, strict=True)
     )
     return ok(mapping) if outcome.node.ready else warning(f"{mapping}, but the Node is not Ready")
+
+
+def _suggest(case: Case, asked_for: str) -> str:
+    """The API server's error gives an address, and that is what people paste."""
+    names = sorted(case.plan.nodes.names())
+    if dialled := parse_destination(asked_for):
+        for outcome in map(case.plan.outcome, names):
+            if dialled.address in outcome.wish.addresses + outcome.access:
+                name = outcome.node.name
+                return f"{dialled.address} is an address of {name}. Run `kubeletdnat doctor {name}`."
+    guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(asked_for, names, 1))
+    return f"{guess}`kubeletdnat status` lists the nodes."
 
 
 def _is_cut_off(outcome: Outcome) -> bool:

@@ -1,15 +1,13 @@
 """Does the far side answer, and by the right way?"""
 
-import contextlib
 import time
 
-from chains.conntrack import Conntrack
-from kubeletdnat.config import GATEWAY
+from kubeletdnat.config import NODE
 from kubeletdnat.doctor.case import RESTORE, Case
-from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped
+from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sample, skipped
 from kubeletdnat.host import wg
-from kubeletdnat.observe.dial import Verdict, calls_to
-from kubeletdnat.observe.probe import probe_all
+from kubeletdnat.observe.dial import Call, Verdict, calls_to
+from kubeletdnat.plan.peers import MEMBER_PREFIX
 from kubeletdnat.plan.planner import Outcome
 
 _MOST_DIALLED = 20
@@ -22,10 +20,17 @@ def _expected_up(case: Case) -> list[Outcome]:
 def check_peers(case: Case) -> Finding:
     mesh, now = case.plan.mesh, time.time()
     peers = [peer for got in _expected_up(case) if mesh and (peer := mesh.peer_named(got.node.name))]
-    if not peers:
+    planes = [peer for peer in case.plan.peers.values() if peer.name.startswith(MEMBER_PREFIX)]
+    planes = planes if case.config.role == NODE and case.asked_for in (None, case.config.node_name) else []
+    if not (peers or planes):
         return skipped("there is no peer to look for")
     case.sync.read_peers()
     live, silent = case.sync.live_peers, []
+    # One control plane is enough: after a rollout, the old ones stay peers until their Leases expire.
+    heard = [
+        peer for peer in planes if peer.key in live and wg.handshake_state(live[peer.key], now) == "fresh"
+    ]
+    peers = (heard or planes) + peers
     for peer in peers:
         if peer.key not in live:
             return broken(f"{peer.name} is not a peer of {case.config.interface}", RESTORE)
@@ -46,40 +51,43 @@ def check_peers(case: Case) -> Finding:
 
 
 def check_connect(case: Case) -> Finding:
-    reachable = [outcome for outcome in _expected_up(case) if outcome.access]
-    sample = reachable[:: -(-len(reachable) // _MOST_DIALLED) or 1]
-    calls = [call for outcome in sample for call in calls_to(outcome.node.name, case.plan)]
-    if not calls:
+    candidates = [calls for got in _expected_up(case) if (calls := calls_to(got.node.name, case.plan))]
+    if not candidates:
         return skipped("there is no node to connect to")
-    with contextlib.closing(Conntrack()) as conntrack:
-        results = list(probe_all(calls, case.netlink, conntrack))
+    chosen = sample(candidates, _MOST_DIALLED)
+    calls = [call for calls in chosen for call in calls]
+    if not any(case.netlink.way_to(call.sent_to) for call in calls):
+        return skipped("needs a route")  # an earlier step says so, and a connect would only hang
+    results = case.dial(calls)
     if failed := [(call, result) for call, result in results if result.verdict != Verdict.REACHED]:
-        lines = [f"{call.node}: {result.detail}" for call, result in failed]
+        call, result = failed[0]
         return broken(
-            first_of(lines), _remedy(case, failed[0][1].verdict, others_answer=len(failed) < len(results))
+            first_of([f"{call.node}: {result.detail}" for call, result in failed]),
+            _remedy(case, call, result.verdict, others_answer=len(failed) < len(results)),
         )
     if case.asked_for:
         return ok("; ".join(result.detail for _, result in results))
-    tried = "" if len(sample) == len(reachable) else f", a sample of {len(reachable)}"
-    return ok(f"reached {count(len(sample), 'Ready node')}{tried}")
+    tried = "" if len(chosen) == len(candidates) else f", a sample of {len(candidates)}"
+    return ok(f"reached {count(len(chosen), 'Ready node')}{tried}")
 
 
-def _remedy(case: Case, verdict: Verdict, *, others_answer: bool) -> str:
-    config = case.config
+def _remedy(case: Case, call: Call, verdict: Verdict, *, others_answer: bool) -> str:
+    port = call.destination.port
     if verdict == Verdict.WRONG_PATH:
         return (
-            "The connection did not take our path. Look at `ip rule`, "
-            "`ip route` and other programs' NAT rules."
+            "The connection took the wrong path, so an answer proves nothing. "
+            "Look for policy routing with `ip rule`, and at other programs' NAT rules."
         )
     if verdict == Verdict.REFUSED:
         return (
-            "The packet got an answer, but not from a kubelet. Check that it runs, and listens on that port."
+            f"Check that the kubelet on {call.node} runs and listens on port {port}. "
+            "If it does, a firewall on the way rejects the connection."
         )
-    if others_answer or config.role == GATEWAY:
-        return "Check that the node is up, and that its firewall lets the kubelet's port in."
-    if config.wireguard:
-        return "Run `kubeletdnat doctor` in that node's agent, and check its firewall."
-    return (
-        "All is well up to the tunnel. Check that the VPN is connected, "
-        "then run `kubeletdnat doctor` on the gateway."
-    )
+    if not call.through:
+        return f"Check that {call.node} is up, and that its firewall lets port {port} in from this host."
+    if case.config.wireguard:
+        return f"Run `kubeletdnat doctor` in the agent on {call.node}, and check that node's firewall."
+    on_the_gateway = f"run `kubeletdnat doctor {call.node}` on the gateway"
+    if others_answer:
+        return f"Other connections cross the tunnel. Check that {call.node} is up, then {on_the_gateway}."
+    return f"Nothing comes back from the tunnel. Check that the VPN is connected, then {on_the_gateway}."

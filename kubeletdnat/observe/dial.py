@@ -77,28 +77,33 @@ class Attempt:
             poll.register(self._socket, select.POLLOUT)
             if poll.poll(max(0.0, seconds) * 1000):
                 self._error = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            # We look late. A refusal has its own number, so these came after a whole handshake.
+            if self._error in (errno.ECONNRESET, errno.EPIPE):
+                self._error = 0
         return self._error != errno.EINPROGRESS
 
     def finish(self, netlink: Netlink, conntrack: Conntrack) -> Result:
         """An answer proves little: the kubelet may have another way, or a stranger the same address."""
         try:
             if self.call.through and (detour := self._detour(netlink, conntrack)):
-                answered = "answered" if self._error == 0 else "was dialled"
-                return Result(Verdict.WRONG_PATH, f"{self.call.destination} {answered}, but {detour}")
+                answered = "answers, but by the wrong path" if self._error == 0 else "takes the wrong path"
+                return Result(Verdict.WRONG_PATH, f"{self.call.destination} {answered}: {detour}")
         finally:
             if self._socket:
                 self._socket.close()
-        way = f"{self.call.destination}"
-        if self.call.sent_to != self.call.destination.address:
-            way += f", translated to {self.call.sent_to}"
-        if self.call.through:
-            way += f", through {self.call.through}"
+        _, destination, sent_to, through = self.call
+        if self._error == errno.ECONNREFUSED:
+            return Result(Verdict.REFUSED, f"{destination} refuses the connection")
+        if self._error and not netlink.way_to(sent_to):
+            return Result(Verdict.NO_ANSWER, f"cannot connect to {destination}: no route leads to {sent_to}")
+        if self._error not in (0, errno.EINPROGRESS):
+            return Result(Verdict.NO_ANSWER, f"cannot connect to {destination}: {os.strerror(self._error)}")
+        way = str(destination)
+        way += "" if sent_to == destination.address else f", translated to {sent_to}"
+        way += f", through {through}" if through else ""
         if self._error == 0:
             return Result(Verdict.REACHED, f"connected to {way}")
-        if self._error == errno.ECONNREFUSED:
-            return Result(Verdict.REFUSED, f"connection refused at {way}")
-        cause = "" if self._error == errno.EINPROGRESS else f" ({os.strerror(self._error)})"
-        return Result(Verdict.NO_ANSWER, f"no answer from {way}{cause}")
+        return Result(Verdict.NO_ANSWER, f"no answer from {way}")
 
     def _detour(self, netlink: Netlink, conntrack: Conntrack) -> str:
         """How the connection strayed from its path, if it did."""
@@ -108,17 +113,20 @@ class Attempt:
         host, port, *_ = self._socket.getsockname()
         source = parse_address(host)
         tracked = conntrack.look_up(Destination(source, port), call.destination) if source and port else None
-        if tracked is None and self._error != 0:
-            return ""  # it never left, or was refused and forgotten
-        sent_to = tracked.sent_to if tracked else call.destination
-        if sent_to != Destination(call.sent_to, call.destination.port):
-            return (
-                "it was not translated" if sent_to == call.destination else f"it was translated to {sent_to}"
-            )
+        # The kernel forgets a connection that is refused, or that never left. Then only its route tells.
+        if tracked or self._error == 0:
+            sent_to = tracked.sent_to if tracked else call.destination
+            if sent_to != Destination(call.sent_to, call.destination.port):
+                was = "not translated" if sent_to == call.destination else f"translated to {sent_to}"
+                return f"it was {was}; it should go to {call.sent_to}"
         way = netlink.way_to(call.sent_to)
-        link = netlink.link(way.link) if way else None
-        if link and link.name != call.through:
+        if not (link := netlink.link(way.link) if way else None):
+            # With no route a connect fails or hangs, unless something else carries it.
+            is_answered = self._error in (0, errno.ECONNREFUSED)
+            return f"{call.sent_to} has no route into {call.through}" if is_answered else ""
+        if link.name != call.through:
             return f"it left by {link.name}, not {call.through}"
-        if link and tracked and (own := netlink.addresses(link)) and tracked.sent_from.address not in own:
-            return f"its source {tracked.sent_from.address} is not an address of {link.name}"
+        # Policy routing by port or mark hides from the look-up above, but then the masquerade is missed.
+        if tracked and (own := netlink.addresses(link)) and tracked.sent_from.address not in own:
+            return f"it left from {tracked.sent_from.address}, which is not an address of {link.name}"
         return ""

@@ -44,14 +44,18 @@ class Probe:
 
     def run(self) -> None:
         netlink, conntrack = Netlink(), Conntrack()
+        complaint = ""
         while True:
             began = time.monotonic()
             try:
                 self._pass(netlink, conntrack)
+                complaint = ""
             except KernelError as error:
-                log.warning("the probe failed", extra={"fields": {"error": str(error)}})
+                if complaint != str(error):
+                    log.warning("the probe failed", extra={"fields": {"error": str(error)}})
+                complaint = str(error)
             self._alive(self._period + 60)
-            time.sleep(max(0.0, began + self._period - time.monotonic()))
+            time.sleep(max(1 / CONNECTS_PER_SECOND, began + self._period - time.monotonic()))
 
     def _pass(self, netlink: Netlink, conntrack: Conntrack) -> None:
         results: dict[str, Result] = {}

@@ -6,6 +6,7 @@ does, it holds no lock of ours and takes little of the interpreter's time.
 
 import asyncio
 import contextlib
+import logging
 import socket
 import time
 from http import HTTPStatus
@@ -23,6 +24,8 @@ _REST_PER_SECOND_OF_WORK = 20
 _PLAIN = "text/plain; charset=utf-8"
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
+log = logging.getLogger(__name__)
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -31,9 +34,8 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
-        raise InputError(
-            f"cannot listen on {host}:{port}: {cause}; choose another --metrics-address"
-        ) from None
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        raise InputError(f"cannot listen on {address}: {cause}; choose another --metrics-address") from None
 
 
 class Server:
@@ -41,7 +43,8 @@ class Server:
         self._listener, self._registry, self._health = listener, registry, health
         self._clients: dict[asyncio.Task[None], None] = {}  # oldest first
         self._rendering = asyncio.Lock()
-        self._rested_at = 0.0
+        self._rested_at = self._rendered_at = 0.0
+        self._body = b""
 
     def run(self) -> None:
         asyncio.run(self._accept())
@@ -83,7 +86,11 @@ class Server:
         if method not in (b"GET", b"HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, _PLAIN, b"only GET\n"
         if path == b"/metrics":
-            return HTTPStatus.OK, _EXPOSITION, await self._render()
+            try:
+                return HTTPStatus.OK, _EXPOSITION, await self._render()
+            except Exception:  # asyncio would hide it
+                log.exception("cannot render the metrics")
+                return HTTPStatus.INTERNAL_SERVER_ERROR, _PLAIN, b"see the log\n"
         if path == b"/healthz":
             fault = ", ".join(f"the {loop} loop is stuck" for loop in self._health.stuck())
         elif path == b"/readyz":
@@ -97,9 +104,13 @@ class Server:
         )
 
     async def _render(self) -> bytes:
+        """All who wait share the next rendering, so a flood does not make a queue for Prometheus."""
+        asked_at = time.monotonic()
         async with self._rendering:
-            await asyncio.sleep(self._rested_at - time.monotonic())
-            began = time.thread_time()
-            body = generate_latest(self._registry)
-            self._rested_at = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK
-            return body
+            if self._rendered_at < asked_at:
+                await asyncio.sleep(self._rested_at - time.monotonic())
+                began = time.thread_time()
+                self._body = generate_latest(self._registry)
+                self._rendered_at = time.monotonic()
+                self._rested_at = self._rendered_at + (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK
+            return self._body
