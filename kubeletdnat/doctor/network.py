@@ -43,8 +43,7 @@ def check_interface(case: Case) -> Finding:
 def check_forwarding(case: Case) -> Finding:
     if off := forwarding.switched_off(case.config.families, case.config.interface):
         remedy = (
-            "A running sidecar turns it on where /proc/sys is writable. "
-            f"Otherwise {forwarding.remedy(*off)}."
+            f"A running sidecar turns it on where /proc/sys is writable. Otherwise {forwarding.remedy(*off)}."
         )
         return broken(f"forwarding is off: net.{off[0].replace('/', '.')} is 0", remedy)
     return ok("on")
