@@ -144,8 +144,15 @@ def _relay(frame: Frame, family: int) -> list[str]:
     clamp = f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
     rules = [f"{side} {frame.interface} {clamp}" for side in ("-i", "-o") if frame.path_mtu]
     if guarded := _matches("-d", frame.guarded, family):
-        rules.append(f"{_IS_RELAYED} -j RETURN")
+        # A stream that began under the gateway before us has no mark.
+        rules += ["-m conntrack --ctstate RELATED,ESTABLISHED -j RETURN", f"{_IS_RELAYED} -j RETURN"]
         rules += [f"{to}-i {frame.interface} -j DROP" for to in guarded]
+        # That gateway's rules may still translate the address of a node that has gone.
+        rules += [
+            f"-i {frame.interface} -m conntrack --ctorigdst {_bare(network)} -j DROP"
+            for network in frame.guarded
+            if network.version == family
+        ]
     return rules
 
 
@@ -160,3 +167,9 @@ def _matches(option: str, networks: tuple[Network, ...], family: int) -> list[st
         for network in networks
         if network.version == family
     ]
+
+
+def _bare(network: Network) -> str:
+    """As the conntrack match prints a network: a single address has no prefix length."""
+    length = "" if network.prefixlen == network.max_prefixlen else f"/{network.prefixlen}"
+    return spell(network.network_address) + length

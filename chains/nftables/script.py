@@ -75,8 +75,12 @@ def _relay(frame: Frame) -> list[str]:
         if frame.path_mtu
     ]
     if frame.guarded:
-        rules.append(f"{_IS_RELAYED} return")
-        rules += [f'iifname "{frame.interface}" {_match("daddr", network)} drop' for network in frame.guarded]
+        # A stream that began under the gateway before us has no mark.
+        rules += ["ct state established,related return", f"{_IS_RELAYED} return"]
+        arriving, guarded = f'iifname "{frame.interface}"', [_match("daddr", net) for net in frame.guarded]
+        rules += [f"{arriving} {to} drop" for to in guarded]
+        # That gateway's rules may still translate the address of a node that has gone.
+        rules += [f"{arriving} ct original {to} drop" for to in guarded]
     return rules
 
 
