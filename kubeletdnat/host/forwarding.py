@@ -1,22 +1,30 @@
 """Keeping the kernel forwarding packets. Some CNI plugins turn it off."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from chains.errors import KernelError
 
 _NET = Path("/proc/sys/net")
+_IP_FORWARD, _IPV6_FORWARD = "ipv4/ip_forward", "ipv6/conf/all/forwarding"
+_IPV6_ROUTES = Path("/proc/thread-self/net/ipv6_route")
+_FROM_AN_ADVERTISEMENT = 0x40000  # RTF_ADDRCONF
 
 
 def switched_off(families: tuple[int, ...], interface: str) -> list[str]:
     """The sysctls that should be on and are not, as paths below /proc/sys/net."""
-    names = {4: ["ipv4/ip_forward", f"ipv4/conf/{interface}/forwarding"], 6: ["ipv6/conf/all/forwarding"]}
+    names = {4: [_IP_FORWARD, f"ipv4/conf/{interface}/forwarding"], 6: [_IPV6_FORWARD]}
     return [name for family in families for name in names[family] if _is_off(name)]
 
 
-def remedy(name: str) -> str:
-    sysctl = "net." + name.replace("/", ".")
+def remedy(*names: str) -> str:
+    # ip_forward sets every interface's switch, and the tunnel does not exist yet when a pod starts.
+    if _IP_FORWARD in names:
+        names = tuple(name for name in names if not name.startswith("ipv4/conf/"))
+    settings = " and ".join(f"net.{name.replace('/', '.')}=1" for name in names)
     return (
-        f"set {sysctl}=1 in the pod's securityContext.sysctls, from a privileged init container, "
+        f"set {settings} in the pod's securityContext.sysctls, from a privileged init container, "
         "or on the host"
     )
 
@@ -26,14 +34,27 @@ def switch_on(families: tuple[int, ...], interface: str) -> list[str]:
     names = switched_off(families, interface)
     for name in names:
         try:
+            if name == _IPV6_FORWARD:
+                _keep_advertised_routes()
             (_NET / name).write_text("1")
         except FileNotFoundError:
             continue
         except OSError as error:
             raise KernelError(
-                f"forwarding is off and cannot be set ({error.strerror}): {remedy(name)}"
+                f"forwarding is off and cannot be set ({error.strerror}): {remedy(*names)}"
             ) from error
     return names
+
+
+def _keep_advertised_routes() -> None:
+    """A host that forwards drops the default routes that routers advertised, unless accept_ra is 2."""
+    for line in _IPV6_ROUTES.read_bytes().splitlines():
+        _, length, *_, flags, interface = line.split()
+        if not int(length, 16) and int(flags, 16) & _FROM_AN_ADVERTISEMENT:
+            setting = _NET / "ipv6/conf" / os.fsdecode(interface) / "accept_ra"
+            with suppress(FileNotFoundError):  # the interface has just gone
+                if setting.read_text().strip() == "1":
+                    setting.write_text("2")
 
 
 def _is_off(name: str) -> bool:
