@@ -2,7 +2,8 @@
 
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .programs import LabError
@@ -50,6 +51,15 @@ class Process:
 
     def signal(self, number: int) -> None:
         self._popen.send_signal(number)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Freezes it for the block, so that it hears of events late."""
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
 
     def stop(self, timeout: float = 10) -> int:
         """Sends SIGTERM and gives the exit status. Outliving the timeout is an error."""

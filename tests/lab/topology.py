@@ -17,11 +17,12 @@ from .addresses import (
     on_link,
 )
 from .apiserver import ApiServer
-from .host import Host
+from .host import Argument, Host
 from .lab import Lab
 from .links import link
 from .nodes import Addresses, Object, listed
 from .old_gateway import OldGateway
+from .product import Sidecar
 from .tunnel import Tunnel
 
 # Rejecting before routing answers at once, where ICMP errors would be rate-limited.
@@ -115,6 +116,12 @@ class Topology:
         """Makes the gateway serve the nodes that are added from now on, without the product."""
         self.old_gateway = OldGateway(self.gateway, self.tunnel.interface)
         return self.old_gateway
+
+    def start_both(self, *args: Argument) -> tuple[Sidecar, Sidecar]:
+        """Runs the product in the pod and on the gateway, with the same flags, until both are ready."""
+        sidecar = self.control_plane.sidecar(*args)
+        gateway = self.gateway.sidecar(*args, "--role", "gateway")
+        return sidecar.wait_ready(), gateway.wait_ready()
 
     def serve(self, name: str, *addresses: str, port: int = KUBELET_PORT) -> None:
         """Makes these addresses answer with a name, and tells the old gateway if there is one."""
