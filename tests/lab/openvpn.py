@@ -1,5 +1,6 @@
 """A real OpenVPN tunnel, which can stand in for the quick one."""
 
+import os
 from typing import Any
 
 from .addresses import TUNNEL_GATEWAY, TUNNEL_POD, VPN_CLIENT, VPN_SERVER
@@ -7,7 +8,20 @@ from .host import Host
 from .links import link
 from .pki import Authority
 from .process import Process
+from .programs import LabError, find
 from .tunnel import Tunnel
+
+
+def why_no_openvpn() -> str | None:
+    """Why OpenVPN cannot run on this machine, or None if nothing is known to stop it."""
+    try:
+        find("openvpn")
+        os.close(os.open("/dev/net/tun", os.O_RDWR))
+    except LabError as error:
+        return str(error)
+    except OSError as error:
+        return f"OpenVPN cannot open /dev/net/tun ({error.strerror})"
+    return None
 
 
 class OpenVpn(Tunnel):
