@@ -9,7 +9,7 @@ VENV := .venv
 endif
 SETUP := scripts/setup $(VENV) $(or $(PYTHON),python3)
 
-.PHONY: setup test lint demo bench soak clean
+.PHONY: setup test lint demo bench soak lock clean
 .NOTPARALLEL:
 
 setup:
@@ -36,6 +36,13 @@ bench:
 soak:
 	@$(SETUP) measure
 	@scripts/as-root $(VENV)/bin/python -m tests.soak $(ARGS)
+
+# Pins the image's Python packages. ARGS=--upgrade moves those that are pinned already.
+lock:
+	@test -x .lab/uv/bin/uv || { python3 -m venv .lab/uv && .lab/uv/bin/pip install --quiet uv; }
+	echo 'setuptools>=68' | .lab/uv/bin/uv pip compile setup.cfg - --quiet --generate-hashes --no-annotate \
+		--python-version 3.11 --python-platform linux --custom-compile-command 'make lock' \
+		--output-file requirements.lock $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* .lab build dist *.egg-info .*_cache .hypothesis

@@ -1,0 +1,28 @@
+# Debian 12, because our nftables text is compared with the listing of its nftables 1.0.6.
+FROM debian:12-slim AS runtime
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates iptables nftables python3 wireguard-go wireguard-tools \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/cache/debconf/*-old /var/log/apt
+
+FROM runtime AS build
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-pip
+ARG PIP="pip --python /opt/kubeletdnat/bin/python --no-cache-dir --disable-pip-version-check"
+# `make lock` writes this file. It holds setuptools too, so that the build fetches nothing unlocked.
+COPY requirements.lock /src/
+# We never import the asyncio client, which is half of the kubernetes package.
+RUN python3 -m venv --without-pip /opt/kubeletdnat \
+    && $PIP install --no-compile --require-hashes --only-binary :all: --requirement /src/requirements.lock \
+    && rm -r /opt/kubeletdnat/lib/*/site-packages/kubernetes/aio
+COPY . /src
+# The root is read-only, so what is not compiled here would be compiled at every start.
+RUN $PIP install --no-compile --no-index --no-build-isolation /src \
+    && $PIP uninstall --yes setuptools \
+    && /opt/kubeletdnat/bin/python -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/kubeletdnat/lib
+
+FROM runtime
+COPY --from=build /opt/kubeletdnat /opt/kubeletdnat
+RUN ln -s /opt/kubeletdnat/bin/kubeletdnat /opt/kubeletdnat/bin/kubeletdnat-controller /usr/local/bin/
+# No USER: Kubernetes gives capabilities to uid 0 alone.
+ENTRYPOINT ["/usr/local/bin/kubeletdnat"]
+CMD ["run"]
