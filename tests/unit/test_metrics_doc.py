@@ -1,0 +1,67 @@
+"""docs/metrics.md says what the code exports."""
+
+import re
+from ipaddress import ip_network
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kubeletdnat.config import Config
+from kubeletdnat.observe.metrics import Metrics
+from kubeletdnat.plan.whole import Plan
+
+PAGE = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+# Any text can be in these, so the page does not list their values.
+OPEN_LABELS = {"version", "python", "backend", "role"}
+
+
+def exported(**settings):
+    """Each family by its name in a scrape, but for the process's, which are the library's."""
+    plan = Plan(Config(access_networks=(ip_network("10.254.0.0/16"),), **settings), "A" * 42 + "E=")
+    sync = SimpleNamespace(
+        plan=plan,
+        backend=SimpleNamespace(name="nftables"),
+        routes=SimpleNamespace(link=None),
+        refused_routes=[],
+        live_peers={},
+    )
+    return {
+        family.name + ("_total" if family.type == "counter" else ""): family
+        for family in Metrics(sync).registry.collect()
+        if not family.name.startswith("process_")
+    }
+
+
+def rows(heading):
+    """The words in backticks, or else the text, of each cell of the table under a heading."""
+    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| `")]
+    return [[re.findall(r"`(.+?)`", cell) or cell.split() for cell in line] for line in lines]
+
+
+def labels_of(family):
+    return {label for sample in family.samples for label in sample.labels} - {"le"}
+
+
+@pytest.mark.parametrize(
+    ("heading", "settings"),
+    [
+        ("Always", {}),
+        ("With `--probe-period`", {"probe_period": 60}),
+        ("With `--wireguard`", {"wireguard": True}),
+    ],
+)
+def test_each_table_has_the_names_types_and_labels(heading, settings):
+    others = exported() if settings else {}
+    families = {name: family for name, family in exported(**settings).items() if name not in others}
+    documented = {name: (kind, set(labels)) for (name,), (kind,), labels, _ in rows(heading)}
+    assert documented == {name: (family.type, labels_of(family)) for name, family in families.items()} != {}
+
+
+def test_the_values_of_each_label_are_listed():
+    values = {}
+    for family in exported(probe_period=60, wireguard=True).values():
+        for label in labels_of(family) - OPEN_LABELS:
+            values.setdefault(label, set()).update(sample.labels[label] for sample in family.samples)
+    assert {label: set(listed) for (label,), listed in rows("Label values")} == values
