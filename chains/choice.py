@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chains.backend import Backend
-from chains.errors import KernelError, UnavailableError
+from chains.errors import KernelError, NotPermittedError, UnavailableError
 from chains.iptables.backend import Iptables
 from chains.nftables.backend import Nftables
 from chains.ruleset import Frame
@@ -56,20 +56,27 @@ def choose(request: str, backends: list[Backend]) -> Choice:
     raise KernelError("no netfilter backend works: " + "; ".join(_each(faults)))
 
 
-def remove_from(backends: list[Backend]) -> list[str]:
-    """Remove our rules from each backend, and name those that had any. One failure stops no other."""
-    cleaned, faults = [], {}
+class Removal(NamedTuple):
+    cleaned: list[str]  # the backends that had rules of ours
+    unread: list[str]  # those that we lack the means to look into, and why
+
+
+def remove_from(backends: list[Backend]) -> Removal:
+    """Remove our rules from each backend. One failure stops no other."""
+    cleaned, unread, faults = [], {}, {}
     for backend in backends:
         try:
             if backend.remove():
                 cleaned.append(backend.name)
+        except NotPermittedError as error:
+            unread[backend.name] = str(error)
         except UnavailableError:
             continue
         except KernelError as error:
             faults[backend.name] = str(error)
     if faults:
         raise KernelError("cannot remove our rules: " + "; ".join(_each(faults)))
-    return cleaned
+    return Removal(cleaned, _each(unread))
 
 
 def holders(backends: list[Backend]) -> list[str]:

@@ -9,7 +9,6 @@ import socket
 from collections.abc import Iterable
 
 from chains import nfnetlink
-from chains.errors import NEEDS_NET_ADMIN as NEEDS_NET_ADMIN
 
 _SO_RCVBUFFORCE = 33
 _GROUP_NFTABLES = 1 << (7 - 1)

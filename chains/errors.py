@@ -11,5 +11,9 @@ class TooLargeError(KernelError):
     """The transaction does not fit the netlink buffer, which a user namespace may not enlarge."""
 
 
+class NotPermittedError(KernelError):
+    """We lack a capability."""
+
+
 class UnavailableError(KernelError):
     """This machine lacks the tool, the library or the kernel support, so we can have no rules there."""

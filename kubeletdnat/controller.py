@@ -5,6 +5,7 @@ The main thread is the one writer. It sleeps until there is news, a doorbell rin
 
 import logging
 import math
+import resource
 import select
 import threading
 import time
@@ -30,13 +31,14 @@ from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.observe.probe import Probe
 from kubeletdnat.pacing import Doorbell
-from kubeletdnat.sync import Report, Sync
+from kubeletdnat.steps.report import Report
+from kubeletdnat.sync import Sync
 
 # Every tool has a shorter deadline, so a round that takes longer than this is stuck.
 _LONGEST_ROUND = 600.0
 # The doorbells miss nothing that we know of. This is for what we do not.
 _FULL_READ_PERIOD = 3600.0
-_FEW_ROUTES = 100
+_NETWORK_STEPS = (Step.LINK, Step.ROUTES, Step.FORWARDING)
 
 T = TypeVar("T", bound=watch.Named)
 log = logging.getLogger(__name__)
@@ -44,6 +46,12 @@ log = logging.getLogger(__name__)
 
 class ThreadDiedError(Exception):
     """Ends the process. The rules stay, and a restart is the surest repair."""
+
+
+def _cpu_seconds() -> float:
+    """Of this thread and our tools. Waiting for a lock or a hung tool is not spinning."""
+    tools = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.thread_time() + tools.ru_utime + tools.ru_stime
 
 
 class Controller:
@@ -64,7 +72,7 @@ class Controller:
         }
         self._resync_interval = config.resync_period
         if (descriptor := self._sync.backend.watch()) is not None:
-            self._doorbells[Doorbell(descriptor)] = self._sync.suspect_rules
+            self._doorbells[Doorbell(descriptor)] = partial(self._sync.agenda.ask, Step.DRIFT_CHECK)
         else:
             self._resync_interval /= 2  # so that the repair too falls within the period
         self._plan_lock = threading.Lock()  # the probe reads the plan
@@ -86,7 +94,7 @@ class Controller:
         while True:
             alive(self._config.resync_period + _LONGEST_ROUND)
             rung = self._sleep(min(self._inbox.due(), sync.agenda.next_due(), self._next_resync))
-            began = time.monotonic()
+            began, spent = time.monotonic(), _cpu_seconds() if rung else 0.0
             if self._inbox.due() <= began:
                 self._take_news()
             if self._next_resync <= began:
@@ -97,7 +105,7 @@ class Controller:
                 report = sync.round(began)
                 self._tell(report, time.monotonic() - began)
             for doorbell in rung:
-                doorbell.answered(began, time.monotonic())
+                doorbell.answered(time.monotonic(), _cpu_seconds() - spent)
 
     def _wait_for_the_cluster(self) -> None:
         """Nothing is written before the first complete list, nor in a mesh before we are part of it."""
@@ -138,8 +146,8 @@ class Controller:
             self._sync.learn(news.nodes, news.members)
 
     def _hear_network(self) -> None:
-        if self._network.any_news(self._netlink.port):
-            self._sync.suspect_network()
+        if self._network.any_news(self._netlink.ports):
+            self._sync.agenda.ask(*_NETWORK_STEPS)
             if self._membership:
                 self._membership.hear_network()
 
@@ -149,13 +157,11 @@ class Controller:
         self._next_resync = now + self._resync_interval
         with self._plan_lock:
             sync.protect(self._client.endpoints())
-        sync.suspect_rules()
-        sync.distrust(Step.PEERS)
-        if len(sync.routes) <= _FEW_ROUTES or self._next_full_read <= now:
-            sync.suspect_network()
+        sync.agenda.ask(Step.DRIFT_CHECK, *_NETWORK_STEPS)
+        sync.agenda.distrust(Step.PEERS)
         if self._next_full_read <= now:
             self._next_full_read = now + _FULL_READ_PERIOD
-            sync.distrust(Step.RULES, Step.LEFTOVERS)
+            sync.agenda.distrust(Step.RULES, Step.LEFTOVERS)
 
     def _tell(self, report: Report, seconds: float) -> None:
         self._metrics.record(report, seconds, self._news_at)
@@ -209,20 +215,18 @@ class Controller:
         if self._membership:
             self._membership.hear_nodes(changes)
 
-    def _start_watch(
-        self, resource: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]
-    ) -> None:
+    def _start_watch(self, kind: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]) -> None:
         follower = watch.Watch(
             self._client,
-            resource,
+            kind,
             deliver,
             silence=self._config.watch_timeout,
             relist_period=self._config.relist_period,
             on_contact=self._metrics.touch_api,
             on_failure=self._metrics.failed,
-            alive=self._health.pulse(resource.plural),
+            alive=self._health.pulse(kind.plural),
         )
-        self._start(resource.plural, follower.run)
+        self._start(kind.plural, follower.run)
 
     def _start(self, name: str, loop: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -35,7 +35,7 @@ class Doorbell:
 
     _SHARE = 0.1
     _CREDIT = 5.0
-    _LEAST_REST = 0.02
+    _LEAST_REST, _LONGEST_REST = 0.02, 3.0
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -43,7 +43,7 @@ class Doorbell:
         self._debt = 0.0
         self._settled_at = 0.0
 
-    def answered(self, began: float, ended: float) -> None:
-        self._debt = max(0.0, self._debt - (ended - self._settled_at) * self._SHARE) + ended - began
-        self._settled_at = ended
-        self.deaf_until = ended + max(self._LEAST_REST, (self._debt - self._CREDIT) / self._SHARE)
+    def answered(self, now: float, cpu_seconds: float) -> None:
+        debt = max(0.0, self._debt - (now - self._settled_at) * self._SHARE) + cpu_seconds
+        self._debt, self._settled_at = min(debt, self._CREDIT + self._LONGEST_REST * self._SHARE), now
+        self.deaf_until = now + max(self._LEAST_REST, (self._debt - self._CREDIT) / self._SHARE)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from chains.commits import CommitWitness
-from chains.errors import KernelError, TooLargeError
+from chains.errors import KernelError, TooLargeError, UnavailableError
 from chains.iptables import restore, rules
 from chains.iptables.legacy import FingerprintWitness
 from chains.iptables.restore import Edit
@@ -106,7 +106,12 @@ class Iptables:
         # A table with no chain of ours may be huge, or unreadable, and is none of our business.
         if not self._is_legacy and not any_chain_mentions(self._frame.chain, rules.prefix(self._frame.chain)):
             return []
-        return [reading for reading in self._read({}, _EVERY_TABLE) if reading.edit]
+        try:
+            return [reading for reading in self._read({}, _EVERY_TABLE) if reading.edit]
+        except UnavailableError as error:
+            if self._is_legacy:
+                raise
+            raise KernelError(f"our chains are there, but {error}") from error
 
     def _grow(self, translations: Translations) -> dict[int, Tree]:
         return {

@@ -2,7 +2,7 @@
 
 import re
 
-from chains.errors import NEEDS_NET_ADMIN, KernelError, TooLargeError, UnavailableError
+from chains.errors import NEEDS_NET_ADMIN, KernelError, NotPermittedError, TooLargeError, UnavailableError
 from chains.iptables import legacy
 from chains.iptables.save import Chains, parse
 from chains.process import Output, find_tool, run_tool
@@ -69,7 +69,7 @@ class Tools:
                 return KernelError(f"{message} ({remedy})")
         if any(sign in complaint for sign in ("Permission denied", "not permitted", "unable to initialize")):
             also = " and NET_RAW" if self._variant == "legacy" else ""
-            return KernelError(f"{message} ({NEEDS_NET_ADMIN}{also})")
+            return NotPermittedError(f"{message} ({NEEDS_NET_ADMIN}{also})")
         if failed := _FAILED_LINE.search(complaint):
             line = int(failed[1])
             return KernelError(

@@ -3,7 +3,7 @@
 import itertools
 
 from chains.commits import CommitWitness
-from chains.errors import TooLargeError
+from chains.errors import KernelError, TooLargeError, UnavailableError
 from chains.nfnetlink import inet_tables_among
 from chains.nftables import listing, script
 from chains.nftables.library import Context
@@ -56,7 +56,10 @@ class Nftables:
 
     def remove(self) -> bool:
         if tables := inet_tables_among(TABLE, SPARE_TABLE):
-            self._commit("".join(map(script.destroy, tables)))
+            try:
+                self._commit("".join(map(script.destroy, tables)))
+            except UnavailableError as error:
+                raise KernelError(f"our table is there, but {error}") from error
         return bool(tables)
 
     def watch(self) -> int:

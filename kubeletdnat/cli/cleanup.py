@@ -9,6 +9,7 @@ from kubeletdnat.doctor.findings import count
 from kubeletdnat.host import mesh_link, routes
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
+from kubeletdnat.observe import journal
 from kubeletdnat.plan import roles
 
 
@@ -23,8 +24,11 @@ def main(config: Config) -> int:
         frame = dataclasses.replace(
             roles.frame(config), interface=interface, families=config.families or (4,)
         )
-        removed += [f"rules from {name}" for name in choice.remove_from(choice.every_backend(frame, 0))]
-        if route_count := routes.remove_all(netlink):
-            removed.append(count(route_count, "route"))
+        try:
+            cleaned, unread = choice.remove_from(choice.every_backend(frame, 0))
+        finally:
+            route_count = routes.remove_all(netlink)
+    journal.unread_backends(unread)
+    removed += [f"rules from {name}" for name in cleaned] + [count(route_count, "route")] * bool(route_count)
     print(f"removed {', '.join(removed)}" if removed else "nothing to remove")
     return 0

@@ -40,11 +40,10 @@ def _start(arguments: Callable[[], list[str]]) -> NoReturn:
         status = _complain(error, BAD_INPUT)
     except (ApiError, KernelError) as error:
         status = _complain(error, FAILED)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = FAILED
     except OSError as error:
-        status = _complain(error, FAILED)
+        # Otherwise Python fails once more on what is still buffered. A closed pipe is just `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = FAILED if isinstance(error, BrokenPipeError) else _complain(error, FAILED)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     sys.exit(status)

@@ -42,7 +42,8 @@ def _others(preview: Preview, sync: Sync) -> Iterator[_Other]:
         yield "fixed rules", "change", "the order of the translations, or the chains that hold them"
     for action, changed in zip(("add", "remove"), preview.routes, strict=True):
         yield from (
-            ("routes", action, text) for text in sorted(routes.describe(r, sync.routes.link) for r in changed)
+            ("routes", action, text)
+            for text in sorted(routes.describe(r, sync.network.routes.link) for r in changed)
         )
     for setting in preview.peers.write:
         action = "change" if setting.key in sync.live_peers else "add"
@@ -79,7 +80,7 @@ def _document(sync: Sync, nodes: list[NodeDiff], others: list[_Other]) -> dict[s
         ],
         "fields": {diff.node: diff.fields for diff in nodes if diff.fields},
         "other": [{"kind": kind, "action": action, "detail": text} for kind, action, text in others],
-        "refusedRoutes": sync.refused_routes,
+        "refusedRoutes": sync.network.refusals,
         "problems": [
             {"node": name, **documents.problem(problem)}
             for name, problems in sorted(sync.plan.problems.items())
@@ -98,7 +99,7 @@ def _lines(sync: Sync, nodes: list[NodeDiff], others: list[_Other]) -> Iterator[
     for heading in dict.fromkeys(kind for kind, _, _ in others):
         yield [(heading, "bold")]
         yield from (["  ", _marked(action, text)] for kind, action, text in others if kind == heading)
-    remarks = [f"route refused: {conflict}" for conflict in sync.refused_routes] + [
+    remarks = [f"route refused: {conflict}" for conflict in sync.network.refusals] + [
         f"{name}: {problem.reason}: {problem.detail}"
         for name, problems in sorted(sync.plan.problems.items())
         for problem in problems

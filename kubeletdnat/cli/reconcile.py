@@ -31,9 +31,9 @@ def main(config: Config) -> int:
     sync = Sync(config, netlink, pair)
     sync.protect(snapshot.api)
     sync.learn(snapshot.nodes, snapshot.members)
-    sync.read_routes()
-    if sync.refused_routes:
-        raise InputError(f"refused: {sync.refused_routes[0]}")
+    sync.network.read()
+    if not config.no_routes and (conflicts := sync.network.routes.conflicts):
+        raise InputError(f"refused: {next(iter(conflicts.values()))}")
     log.info("chose a backend", extra={"fields": {"backend": sync.backend.name, "why": sync.why_backend}})
     if not snapshot.nodes:
         log.warning(
@@ -41,8 +41,8 @@ def main(config: Config) -> int:
         )
 
     report = sync.round(math.inf)
-    if report.failures:
-        raise KernelError("; ".join(dict.fromkeys(map(str, report.failures.values()))))
+    if faults := [*map(str, report.failures.values()), *sync.network.refusals]:
+        raise KernelError("; ".join(dict.fromkeys(faults)))
     plan = sync.plan
     done = f"updated {', '.join(dict.fromkeys(report.wrote))}" if report.wrote else "nothing to change"
     troubled = f", {plan.troubled.total()} with a problem" if plan.troubled.total() else ""

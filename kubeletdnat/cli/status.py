@@ -37,7 +37,7 @@ def main(config: Config) -> int:
             {
                 "role": config.role,
                 "backend": sync.backend.name,
-                "interface": {"name": config.interface, "state": link_state(sync.routes.link)},
+                "interface": {"name": config.interface, "state": link_state(sync.network.routes.link)},
                 "nodes": [
                     {**documents.node(got), "programmed": is_in, "whyNot": why or None}
                     for got, is_in, why in rows
@@ -51,7 +51,7 @@ def main(config: Config) -> int:
         lines += [[], *_table("PEER ENDPOINT ALLOWED-IPS HANDSHAKE", (_peer_cells(*pair) for pair in peers))]
     programmed = sum(row.is_programmed for row in rows)
     summary = f"{programmed} of {count(len(rows), 'node')} programmed on {sync.backend.name}"
-    print_lines([*lines, [], [f"{summary}; {config.interface} is {link_state(sync.routes.link)}."]])
+    print_lines([*lines, [], [f"{summary}; {config.interface} is {link_state(sync.network.routes.link)}."]])
     return 0
 
 
@@ -64,6 +64,8 @@ def _row(outcome: Outcome, sync: Sync, preview: Preview, unwritten_peers: set[st
         kernel = "its rules are missing from the kernel, or wrong"
     elif outcome.translations and preview.rules.missing:
         kernel = f"the kernel lacks `{preview.rules.missing[0]}`"
+    elif outcome.translations and preview.rules.surplus:
+        kernel = f"somebody has added `{preview.rules.surplus[0]}`"
     elif peer and peer.key in unwritten_peers:
         kernel = "its peer is not in the interface"
     else:

@@ -41,7 +41,7 @@ class Case:
 
     @property
     def tunnel(self) -> Link | None:
-        return self.sync.routes.link
+        return self.sync.network.routes.link
 
     @cached_property
     def interface_names(self) -> dict[int | None, str]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from chains.commits import NEEDS_NET_ADMIN
-from chains.errors import KernelError
+from chains.errors import NEEDS_NET_ADMIN, KernelError
 from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import GATEWAY, Config
 from kubeletdnat.doctor import netfilter, network, nodes, reach, rivals
@@ -65,7 +64,7 @@ def _examine(
     try:
         sync = Sync(config, netlink, mesh_link.find_key(config, netlink) if config.wireguard else None)
         api = _learn_cluster(sync, read_cluster)
-        sync.read_routes()
+        sync.network.read()
         case = Case(sync, netlink, sync.backend.compare(sync.plan.translations), node, not api.remedy)
     except KernelError as error:
         yield (

@@ -27,7 +27,7 @@ def check_interface(case: Case) -> Finding:
         return broken(f"there is no interface {name}", remedy)
     if not (link.is_up and link.has_carrier):
         return broken(f"{name} {'has no carrier' if link.is_up else 'is down'}", remedy)
-    if config.wireguard and case.knows_nodes and (faults := case.sync.link_faults()):
+    if case.sync.mesh and case.knows_nodes and (faults := case.sync.mesh.link_faults()):
         return broken(f"{name} is not as it should be; to do: {', '.join(faults)}", remedy)
     addresses = sorted(case.netlink.addresses(link), key=str)
     needed = {to.version for _, _, to in case.translations} if config.role == CONTROL_PLANE else set()
@@ -53,7 +53,7 @@ def check_routes(case: Case) -> Finding:
     config, link = case.config, case.tunnel
     if config.role == GATEWAY:
         return _check_routes_to_nodes(case)
-    if refused := case.sync.refused_routes:
+    if refused := case.sync.network.refusals:
         remedy = "Choose a --node-access-network, and --route networks, that do not hold that address."
         return broken(f"{first_of(refused)}, so we do not add it", remedy)
     if not (link and link.is_up):

@@ -22,9 +22,9 @@ def check_peers(case: Case) -> Finding:
     peers = [peer for got in _expected_up(case) if mesh and (peer := mesh.peer_named(got.node.name))]
     planes = [peer for peer in case.plan.peers.values() if peer.name.startswith(MEMBER_PREFIX)]
     planes = planes if case.config.role == NODE and case.asked_for in (None, case.config.node_name) else []
-    if not (peers or planes):
+    if not (case.sync.mesh and (peers or planes)):
         return skipped("there is no peer to look for")
-    case.sync.read_peers()
+    case.sync.mesh.read_peers()
     live, silent = case.sync.live_peers, []
     # One control plane is enough: after a rollout, the old ones stay peers until their Leases expire.
     heard = [

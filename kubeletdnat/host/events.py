@@ -4,9 +4,10 @@ import errno
 import socket
 import struct
 
+from kubeletdnat.host.bulk import DELETE_ROUTE, NEW_ROUTE
+
 # Links, then addresses, routes and settings in each family.
 _GROUPS = (1, 5, 9, 7, 11, 24, 25)
-_NEW_ROUTE, _DELETE_ROUTE = 24, 25
 _HEADER = struct.Struct("=4xH6xI")  # type and author
 _MOST_DATAGRAMS = 4096
 
@@ -20,7 +21,7 @@ class NetworkEvents:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def any_news(self, own_port: int) -> bool:
+    def any_news(self, own_ports: tuple[int, ...]) -> bool:
         """Whether anything has happened but our own changes of routes."""
         news = False
         for _ in range(_MOST_DATAGRAMS):
@@ -33,5 +34,5 @@ class NetworkEvents:
                     raise
                 news = True
             else:
-                news |= kind not in (_NEW_ROUTE, _DELETE_ROUTE) or author != own_port
+                news |= kind not in (NEW_ROUTE, DELETE_ROUTE) or author not in own_ports
         return True

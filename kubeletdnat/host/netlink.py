@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from pyroute2.iproute.linux import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
+from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-from chains.addresses import SOCKET_FAMILY, Address, Network
+from chains.addresses import SOCKET_FAMILY, Address, Network, host_network
 from chains.errors import KernelError
+from kubeletdnat.host import bulk
 
-_MAIN_TABLE = 254
-_UNICAST = 1
 _UP, _LOWER_UP = 1, 1 << 16
 _SCOPE_UNIVERSE = 0
 _NO_DUPLICATE_DETECTION = 2
+# The link or the route may have gone just now. Its event will bring us back.
+_GONE = (errno.ENODEV, errno.ENETDOWN, errno.ESRCH)
 _NO_WAY = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
 
 
@@ -55,14 +57,16 @@ class Netlink:
 
     def __init__(self) -> None:
         self._socket = IPRoute()
+        self._bulk = bulk.BulkSocket()
 
     def close(self) -> None:
         self._socket.close()
+        self._bulk.close()
 
     @property
-    def port(self) -> int:
-        """The kernel names this as the author of our changes."""
-        return int(self._socket.getsockname()[0])
+    def ports(self) -> tuple[int, int]:
+        """The kernel names these as the authors of our changes."""
+        return self._socket.getsockname()[0], self._bulk.port
 
     def link(self, which: str | int) -> Link | None:
         key = {"ifname" if isinstance(which, str) else "index": which}
@@ -115,22 +119,32 @@ class Netlink:
 
     def routes(self) -> list[Route]:
         """The main table, in both families."""
-        return [
-            _route(version, reply)
-            for version, family in SOCKET_FAMILY.items()
-            for reply in self._ask("list routes", "route", "dump", family=family)
-            # With IPv6 off, the kernel answers with the other families' routes.
-            if reply["family"] == family and reply.get_attr("RTA_TABLE") == _MAIN_TABLE
-        ]
+        try:
+            return [
+                _route(version, message) for version in SOCKET_FAMILY for message in self._bulk.dump(version)
+            ]
+        except OSError as error:
+            raise NetlinkRefusalError("list routes", error.errno or errno.EIO) from error
 
     def add_route(self, route: Route) -> None:
-        # The link may have gone just now. Its event will bring us back.
-        gone = (errno.ENODEV, errno.ENETDOWN)
-        self._ask(f"add a route to {route.network}", "route", "add", tolerate=gone, **_describe(route))
+        self._ask(f"add a route to {route.network}", "route", "add", tolerate=_GONE, **_describe(route))
 
     def delete_route(self, route: Route) -> None:
-        gone = (errno.ENODEV, errno.ESRCH)
-        self._ask(f"delete the route to {route.network}", "route", "del", tolerate=gone, **_describe(route))
+        self._ask(f"delete the route to {route.network}", "route", "del", tolerate=_GONE, **_describe(route))
+
+    def add_host_routes(self, routes: list[Route]) -> None:
+        """Any number of them, all with one metric and protocol."""
+        self._change_host_routes(bulk.NEW_ROUTE, "add", routes)
+
+    def delete_host_routes(self, routes: list[Route]) -> None:
+        self._change_host_routes(bulk.DELETE_ROUTE, "delete", routes)
+
+    def _change_host_routes(self, verb: int, action: str, routes: list[Route]) -> None:
+        hosts = [(route.network.network_address, route.link or 0) for route in routes]
+        if hosts and (
+            errors := self._bulk.change(verb, hosts, routes[0].metric, routes[0].protocol) - set(_GONE)
+        ):
+            raise NetlinkRefusalError(f"{action} routes to nodes", min(errors))
 
     def way_to(self, address: Address) -> Way | None:
         replies = self._ask(
@@ -170,13 +184,17 @@ def _link(reply: Any) -> Link:
     )
 
 
-def _route(version: int, reply: Any) -> Route:
+def _route(version: int, message: bytes) -> Route:
+    if plain := bulk.plain_host_route(message):
+        return Route(host_network(ip_address(plain[0])), *plain[1:])
+    reply = rtmsg(message)
+    reply.decode()
     first = reply.get_attr("RTA_DST") or ("0.0.0.0" if version == 4 else "::")
     hops = reply.get_attr("RTA_MULTIPATH") or []
     link = reply.get_attr("RTA_OIF") or (hops[0]["oif"] if hops else None)
     return Route(
         network=ip_network((first, reply["dst_len"])),
-        link=link if reply["type"] == _UNICAST else None,
+        link=link if reply["type"] == bulk.UNICAST else None,
         metric=reply.get_attr("RTA_PRIORITY") or 0,
         protocol=reply["proto"],
         gateways=tuple(ip_address(via) for hop in [reply, *hops] if (via := hop.get_attr("RTA_GATEWAY"))),

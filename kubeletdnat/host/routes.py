@@ -1,14 +1,13 @@
-"""Our routes: the networks beyond the tunnel, and node addresses that have no other."""
+"""Our routes to the networks beyond the tunnel."""
 
-import errno
-from collections import Counter
+import contextlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
-from chains.addresses import Address, Network, host_network
+from chains.addresses import Address, Network
 from chains.errors import KernelError
-from chains.ruleset import Changes
-from kubeletdnat.host.netlink import Link, Netlink, NetlinkRefusalError, Route
+from kubeletdnat.host.netlink import Link, Netlink, Route
 
 # By this number a restarted process knows its own routes. It is a stored format.
 PROTOCOL = 107
@@ -16,8 +15,7 @@ PROTOCOL = 107
 METRIC = 1_000_000
 # Behind that, while the tunnel is down, an unreachable route keeps packets off the pod's own network.
 GUARD_METRIC = METRIC + 1
-
-_IPV6_IS_OFF = (errno.EACCES, errno.EOPNOTSUPP, errno.EAFNOSUPPORT)
+_METRICS = (METRIC, GUARD_METRIC)
 
 
 class RouteEdit(NamedTuple):
@@ -37,123 +35,119 @@ def describe(route: Route, link: Link | None) -> str:
 
 def remove_all(netlink: Netlink) -> int:
     ours = [route for route in netlink.routes() if route.protocol == PROTOCOL]
-    for route in ours:
-        netlink.delete_route(route)
+    netlink.delete_host_routes([route for route in ours if _is_to_a_host(route) and route.metric == METRIC])
+    for route in netlink.routes():
+        if route.protocol == PROTOCOL:
+            netlink.delete_route(route)
     return len(ours)
 
 
+def _is_to_a_host(route: Route) -> bool:
+    return (
+        route.network.prefixlen == route.network.max_prefixlen
+        and route.link is not None
+        and not route.gateways
+    )
+
+
 class Routes:
-    """`read` takes a picture of the kernel. The edits follow from it, and `apply` keeps it current."""
+    """`read` takes a picture of the kernel, from which the edits follow."""
 
     def __init__(self, netlink: Netlink, interface: str, networks: tuple[Network, ...]) -> None:
         self.link: Link | None = None
-        self.refused: dict[Network, str] = {}  # and the conflict
+        # The networks that get no route, and why.
+        self.conflicts: dict[Network, str] = {}
+        self.unusable: dict[Network, str] = {}
+        self.has_default: set[int] = set()  # families
+        self.to_nodes: set[Route] = set()  # ours, which `NodeRoutes` keeps
         self._netlink, self._interface, self._networks = netlink, interface, networks
-        self._ours: set[Route] = set()
-        self._reachable: dict[int, list[Network]] = {}  # with no route to a node, by family
-        self._dialled: Counter[Address] = Counter()
-        self._unsettled: set[Address] | None = None  # None for all
-
-    def __len__(self) -> int:
-        return len(self._ours)
+        self._to_networks: set[Route] = set()
+        self._reachable: list[Network] = []
+        self._ipv6_is_off = False
 
     def read(self, lifelines: Mapping[Address, str]) -> None:
         """`lifelines` are addresses that no route of ours may capture, and what each is."""
         self.link = self._netlink.link(self._interface)
-        table = self._netlink.routes()
-        self._ours = {route for route in table if route.protocol == PROTOCOL}
-        foreign = [route for route in table if route.protocol != PROTOCOL]
-        gateways = {
-            gateway: "the default gateway"
-            for route in foreign
-            if not route.network.prefixlen and route.link != (self.link and self.link.number)
-            for gateway in route.gateways
-        }
-        self.refused = {
+        ours, foreign = set(), []
+        for route in self._netlink.routes():
+            # One that has taken the very place of ours, as `ip route change` does, is ours to mend.
+            if route.protocol == PROTOCOL or (route.metric in _METRICS and route.network in self._networks):
+                ours.add(route)
+            else:
+                foreign.append(route)
+        defaults = [route for route in foreign if route.link and not route.network.prefixlen]
+        outside = [route for route in defaults if route.link != (self.link and self.link.number)]
+        gateways = {gateway: "the default gateway" for route in outside for gateway in route.gateways}
+        self.conflicts = {
             network: f"a route to {network} would capture {what} at {address}"
             for network in self._networks
             for address, what in {**gateways, **lifelines}.items()
             if address in network
         }
-        reachable = [*(route.network for route in foreign if route.link), *self._accepted()]
-        reachable.sort(key=lambda network: network.prefixlen)  # so that a default route ends the search
-        self._reachable = {n: [network for network in reachable if network.version == n] for n in (4, 6)}
-        self._unsettled = None
+        switch = _ipv6_switch_that_is_off(self._interface)
+        self._ipv6_is_off = switch is not None
+        self.unusable = {
+            network: f"{network} cannot be routed while IPv6 is off ({switch})"
+            for network in self._networks
+            if network.version == 6 and switch
+        }
+        accepted = self._accepted()
+        self.to_nodes = {
+            route for route in ours if _is_to_a_host(route) and route.network not in self._networks
+        }
+        self._to_networks = ours - self.to_nodes
+        self.has_default = {route.network.version for route in defaults}
+        self._reachable = [*(route.network for route in foreign if route.link), *accepted]
 
-    def networks_edit(self) -> RouteEdit:
+    def edit(self) -> RouteEdit:
         wanted = [Route(network, None, GUARD_METRIC, PROTOCOL) for network in self._accepted()]
-        wanted += self._into_tunnel(self._accepted())
+        wanted += self.into_tunnel(self._accepted())
         return RouteEdit(
-            [route for route in wanted if route not in self._ours],
-            [route for route in self._ours if route not in wanted and not self._is_for_a_node(route)],
+            [route for route in wanted if route not in self._to_networks],
+            [route for route in self._to_networks if route not in wanted],
         )
-
-    def track(self, changes: Changes) -> bool:
-        """Follow the addresses that are dialled here. Returns whether `nodes_edit` may have work."""
-        for (address, _), change in changes.items():
-            count = self._dialled.pop(address, 0) + (change.after is not None) - (change.before is not None)
-            if count:
-                self._dialled[address] = count
-            if self._unsettled is not None and not self._has_default(address.version):
-                self._unsettled.add(address)
-        return self._unsettled is None or bool(self._unsettled)
-
-    def nodes_edit(self) -> RouteEdit:
-        """The kernel looks for a route before it translates, so an address that has none needs one.
-
-        An address that any other route covers gets none of ours, so these never capture traffic.
-        """
-        if self._unsettled is None:
-            addresses: Iterable[Address] = self._dialled
-            present = {route for route in self._ours if self._is_for_a_node(route)}
-        else:
-            addresses = [address for address in self._unsettled if address in self._dialled]
-            candidates = self._into_tunnel(map(host_network, self._unsettled))
-            present = {route for route in candidates if route in self._ours and self._is_for_a_node(route)}
-        wanted = set(
-            self._into_tunnel(host_network(address) for address in addresses if self._lacks_route(address))
-        )
-        return RouteEdit(list(wanted - present), list(present - wanted))
 
     def apply(self, edit: RouteEdit) -> None:
-        """Guards first, so that nothing leaks meanwhile. A route that fails holds up no other."""
+        """Guards come first and go last, so that nothing leaks. A route that fails holds up no other."""
         add, delete = self._netlink.add_route, self._netlink.delete_route
+        places = {(route.network, route.metric) for route in edit.add}
         failure = None
         for change, route in [
-            *((add, route) for route in edit.add if route.link is None),
-            *((delete, route) for route in edit.delete),
-            *((add, route) for route in edit.add if route.link is not None),
+            *((delete, route) for route in edit.delete if (route.network, route.metric) in places),
+            *((add, route) for route in edit.add),
+            *(
+                (delete, route)
+                for route in sorted(edit.delete, key=lambda route: route.metric)
+                if (route.network, route.metric) not in places
+            ),
         ]:
             try:
                 change(route)
-            except NetlinkRefusalError as refusal:
-                is_off = route.network.version == 6 and refusal.code in _IPV6_IS_OFF
-                failure = failure or (KernelError(f"{refusal}; is IPv6 turned off?") if is_off else refusal)
+            except KernelError as error:
+                failure = failure or error
         if failure:
             raise failure
-        self._ours.difference_update(edit.delete)
-        self._ours.update(edit.add)
 
-    def settle_nodes(self) -> RouteEdit:
-        self.apply(edit := self.nodes_edit())
-        self._unsettled = set()
-        return edit
+    def covers(self, address: Address) -> bool:
+        """Whether the address has a route without one of its own."""
+        return address.version in self.has_default or any(address in network for network in self._reachable)
 
-    def _accepted(self) -> list[Network]:
-        return [network for network in self._networks if network not in self.refused]
-
-    def _into_tunnel(self, networks: Iterable[Network]) -> list[Route]:
+    def into_tunnel(self, networks: Iterable[Network]) -> list[Route]:
         if not (self.link and self.link.is_up):
             return []
-        return [Route(network, self.link.number, METRIC, PROTOCOL) for network in networks]
+        usable = (network for network in networks if network.version == 4 or not self._ipv6_is_off)
+        return [Route(network, self.link.number, METRIC, PROTOCOL) for network in usable]
 
-    def _is_for_a_node(self, route: Route) -> bool:
-        is_host = route.network.prefixlen == route.network.max_prefixlen
-        return is_host and route.link is not None and route.network not in self._accepted()
+    def _accepted(self) -> list[Network]:
+        return [net for net in self._networks if net not in self.conflicts and net not in self.unusable]
 
-    def _has_default(self, family: int) -> bool:
-        networks = self._reachable[family]
-        return bool(networks) and not networks[0].prefixlen
 
-    def _lacks_route(self, address: Address) -> bool:
-        return not any(address in network for network in self._reachable[address.version])
+def _ipv6_switch_that_is_off(interface: str) -> str | None:
+    settings = Path("/proc/sys/net/ipv6/conf")
+    if not settings.exists():
+        return "the kernel has none"
+    for name in ("lo", interface):  # an unreachable route hangs on the first
+        with contextlib.suppress(FileNotFoundError):
+            if (settings / name / "disable_ipv6").read_text().strip() != "0":
+                return f"net.ipv6.conf.{name}.disable_ipv6 is set"
+    return None

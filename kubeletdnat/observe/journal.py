@@ -82,6 +82,11 @@ def refusals(before: list[str], now: list[str]) -> None:
             _say(logging.ERROR, "route refused", conflict=conflict)
 
 
+def unread_backends(reasons: list[str]) -> None:
+    for reason in reasons:
+        _say(logging.WARNING, "cannot look for rules of ours in another backend", error=reason)
+
+
 def link_state(link: Link | None) -> str:
     if link is None:
         return "missing"

@@ -184,10 +184,12 @@ def test_bad_input_gets_one_line_and_changes_nothing(host):
     assert host.writes() == writes
 
 
-def test_a_closed_pipe_is_no_traceback(host):
+def test_a_closed_pipe_or_a_full_disk_is_no_traceback(host):
     flags = subprocess.list2cmdline(from_file(host, *fleet(2000)))
     result = host.run("sh", "-c", f"{SCRIPTS / 'kubeletdnat'} render {flags} | head -n 1")
     assert (result.stdout, result.stderr) == ("*nat\n", "")
+    result = host.run("sh", "-c", f"{SCRIPTS / 'kubeletdnat'} render {flags} > /dev/full", check=False)
+    assert (result.returncode, result.stderr) == (1, "kubeletdnat: [Errno 28] No space left on device\n")
 
 
 def test_help_has_examples_that_parse_and_version_has_the_number(host):

@@ -66,3 +66,24 @@ def test_after_a_failed_write_the_newest_state_lands_with_no_further_event(topol
     assert pod.ask("10.1.1.12") == "second"
     assert len(sidecar.logs(level="error")) == 1
     assert sidecar.metrics()["kubeletdnat_drift_repairs_total"] == 0
+
+
+def test_a_connect_that_left_by_the_wrong_way_succeeds_once_the_routes_are_back(topology, pod, flags):
+    topology.silence_seed()
+    topology.add_node("worker", internal="10.1.1.11")
+    pod.kubeletdnat("reconcile", *flags, "--no-routes")
+    hanging = begin_connect(pod, "10.1.1.11")
+    pod.kubeletdnat("reconcile", *flags)
+    assert who_answers(hanging) == "worker"
+
+
+def test_a_write_that_commits_and_then_fails_still_cleans_up(topology, pod, flags):
+    topology.silence_seed()
+    once = pod.directory / "once"
+    pod.shim("iptables-nft-restore", f'{find("iptables-nft-restore")} "$@"; ! rm {once}')
+    pod.sidecar(*flags, "--backend", "iptables-nft", "--resync-period", "1h").wait_ready()
+    early = begin_connect(pod, "10.1.1.11")
+    once.touch()
+    topology.add_node("worker", internal="10.1.1.11")
+    assert who_answers(early) == "worker"
+    assert not once.exists()

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.integration.files import from_file
+from tests.integration.files import fleet, from_file
 from tests.lab import ACCESS_V4, Stream, Topology, eventually, node
 from tests.lab.addresses import API_SERVER, SEED
 
@@ -58,6 +58,25 @@ def test_a_lost_route_comes_back_and_is_counted(pod, flags):
             lambda: sidecar.metrics().value("kubeletdnat_drift_repairs_total", step="routes"), equals=count
         )
         assert our_routes(pod) == [TUNNEL, GUARD]
+
+
+def test_an_edited_route_is_put_right(pod, flags):
+    pod.sidecar(*flags, "--resync-period", "1h").wait_ready()
+    pod.ip(f"route change {ACCESS_V4} dev eth0 metric 1000000")
+    eventually(lambda: our_routes(pod), equals=[TUNNEL, GUARD])
+    assert "eth0" not in pod.ip(f"route show {ACCESS_V4}")
+
+
+def test_thousands_of_nodes_with_no_route_get_one_each_and_lose_it_to_a_default(pod):
+    nodes = fleet(2000, internal="2001:db8::1", external="2001:db8:1::1")
+    flags = [*from_file(pod, *nodes), "--node-access-network", "fd00:254::/64"]
+    pod.kubeletdnat("reconcile", *flags)
+    assert pod.sh("ip -6 route show proto 107").count("2001:db8:") == 4000
+    assert pod.kubeletdnat("plan", *flags, "--exit-code").returncode == 0
+
+    pod.ip("route add ::/0 dev eth0")
+    pod.kubeletdnat("reconcile", *flags)
+    assert "2001:db8:" not in pod.sh("ip -6 route show proto 107")
 
 
 def test_the_route_that_a_vpn_pushes_is_neither_blocked_nor_replaced(topology, pod):

@@ -130,13 +130,32 @@ def test_with_ipv6_off_ipv4_works_and_ipv6_is_reported_only_if_asked_for(topolog
     topology.serve("worker", "10.1.1.11")
     flags = [*from_file(pod, node("worker", ["2001:db8::11", "10.1.1.11"])), "--backend", backend]
     result = pod.kubeletdnat("reconcile", *flags, "--node-access-network", "fd00:254::/64", check=False)
-    assert "is IPv6 turned off?" in one_line(result, 1)
+    assert "while IPv6 is off (net.ipv6.conf.lo.disable_ipv6 is set)" in one_line(result, 1)
     assert pod.ask("10.1.1.11") == "worker"
 
     assert '"level": "info"' in (said := pod.kubeletdnat("reconcile", *flags).stderr)
     assert "warning" not in said
     assert "2001:db8" not in str(pod.netfilter())
     assert pod.ask("10.1.1.11") == "worker"
+
+
+def test_with_ipv6_off_a_dual_stack_sidecar_turns_ready_and_takes_ipv6_up_later(topology, pod, flags):
+    pod.sysctl("net.ipv6.conf.all.disable_ipv6", 1)
+    topology.add_node("worker", internal=["2001:db8::11", "10.1.1.11"])
+    sidecar = pod.sidecar(*flags, "--node-access-network", "fd00:254::/64").wait_ready()
+    assert pod.ask("10.1.1.11") == "worker"
+    assert sidecar.metrics()["kubeletdnat_routes_refused"] == 1
+
+    pod.sysctl("net.ipv6.conf.all.disable_ipv6", 0)
+    eventually(lambda: pod.sh("ip -6 route show proto 107").count("dev tun0"), timeout=40, equals=2)
+
+
+def test_a_legacy_table_that_we_may_not_read_stops_no_other_backend(host):
+    host.sh("iptables-legacy -t nat -N theirs")
+    confined = ["setpriv", "--bounding-set=-all,+net_admin", "--inh-caps=-all", SCRIPTS / "kubeletdnat"]
+    for arguments in (["reconcile", *from_file(host, WORKER)], ["cleanup"]):
+        assert "cannot look for rules of ours in another backend" in host.run(*confined, *arguments).stderr
+    assert (set(host.netfilter()), host.ip("route show proto 107")) == ({"iptables-legacy"}, "")
 
 
 def test_failing_tools_leave_no_zombies_or_descriptors(host):
