@@ -64,6 +64,11 @@ def test_a_gateway_is_judged_by_its_kernel_and_nothing_is_written(topology):
     assert [item["programmed"] for item in document["nodes"]] == [False, False, True, False]
     assert "missing from the kernel" in document["nodes"][0]["whyNot"]
 
+    gateway.sh("iptables-nft -t nat -I node-access-dnat -j RETURN")
+    assert re.search(
+        r"^y-shares .* no +somebody has added `-A node-access-dnat -j RETURN`", patient.status(), re.M
+    )
+
     gateway.sh("iptables-nft -t nat -F PREROUTING")
     topology.tunnel.delete()
     table = patient.status()
