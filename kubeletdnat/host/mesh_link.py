@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import logging
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +37,8 @@ def find_key(config: Config, netlink: Netlink) -> KeyPair | None:
 def ensure_key(config: Config, netlink: Netlink) -> KeyPair:
     pair = find_key(config, netlink) or KeyPair.generate()
     path = _key_file(config)
-    return keys.store(path, pair) if path and not os.path.exists(path) else pair
+    # Read again: another process may have written the file since, and its key then stands.
+    return (keys.load(path) or keys.store(path, pair)) if path else pair
 
 
 def _key_file(config: Config) -> str | None:
