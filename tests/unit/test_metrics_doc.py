@@ -22,8 +22,7 @@ def exported(**settings):
     sync = SimpleNamespace(
         plan=plan,
         backend=SimpleNamespace(name="nftables"),
-        routes=SimpleNamespace(link=None),
-        refused_routes=[],
+        network=SimpleNamespace(routes=SimpleNamespace(link=None), refusals=[]),
         live_peers={},
     )
     return {
