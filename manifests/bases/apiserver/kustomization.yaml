@@ -1,0 +1,5 @@
+# The API server of both example control planes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - apiserver.yaml

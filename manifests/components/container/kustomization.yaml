@@ -1,0 +1,7 @@
+# What `kubeletdnat run` needs in every role. The other parts include it.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - path: patch.yaml
+    target:
+      labelSelector: kubeletdnat.io/run=true

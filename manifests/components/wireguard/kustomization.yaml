@@ -1,0 +1,7 @@
+# What every member of the mesh needs, node or control plane.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - path: patch.yaml
+    target:
+      labelSelector: kubeletdnat.io/run=true

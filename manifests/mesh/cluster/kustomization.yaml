@@ -1,0 +1,25 @@
+# For the hosted cluster: an agent on each node, and the rights of agents and control planes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../bases/namespace
+  - ../../bases/rbac
+  - admission.yaml
+  - member-rbac.yaml
+  - node-rbac.yaml
+  - agent.yaml
+components:
+  - ../../components/container
+  - ../../components/wireguard
+namespace: kubeletdnat
+
+# Values
+images:
+  - name: kubeletdnat
+    newName: registry.example/kubeletdnat
+    newTag: 0.1.0
+configMapGenerator:
+  - name: kubeletdnat
+    literals:
+      - KUBELETDNAT_NODE_ACCESS_NETWORK=10.254.0.0/16
+      - KUBELETDNAT_CLUSTER_CIDR=172.25.0.0/16

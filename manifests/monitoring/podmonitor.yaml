@@ -1,0 +1,17 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: kubeletdnat
+spec:
+  namespaceSelector:
+    any: true
+  selector:
+    matchLabels:
+      kubeletdnat.io/run: "true"
+  podMetricsEndpoints:
+    - port: dnat-metrics
+      path: /metrics
+      relabelings:
+        # The alerts and the dashboard select by this.
+        - targetLabel: job
+          replacement: kubeletdnat

@@ -1,0 +1,55 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kubeletdnat-gateway
+  labels:
+    kubeletdnat.io/run: "true"
+    kubeletdnat.io/openvpn: "true"
+spec:
+  # The VPN server routes the access network to one client.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kubeletdnat-gateway
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kubeletdnat-gateway
+      annotations:
+        kubectl.kubernetes.io/default-container: kubeletdnat
+    spec:
+      serviceAccountName: kubeletdnat-gateway
+      priorityClassName: system-cluster-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      initContainers:
+        # /proc/sys is read-only in any other container, and a kubelet refuses these in
+        # securityContext.sysctls unless it was told to allow them. They belong to this pod alone.
+        - name: forwarding
+          image: kubeletdnat
+          command:
+            - sh
+            - -ec
+            - |
+              echo 1 > /proc/sys/net/ipv4/ip_forward
+              case "$KUBELETDNAT_NODE_ACCESS_NETWORK $KUBELETDNAT_ROUTE" in
+                  *:*) echo 1 > /proc/sys/net/ipv6/conf/all/forwarding
+              esac
+          envFrom:
+            - configMapRef:
+                name: kubeletdnat
+          resources:
+            requests:
+              cpu: 10m
+              memory: 16Mi
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+      containers:
+        - name: kubeletdnat
+          args: [run, --role=gateway]
+          ports:
+            - name: dnat-metrics
+              containerPort: 8090

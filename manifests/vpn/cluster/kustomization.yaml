@@ -1,0 +1,25 @@
+# For the hosted cluster: the gateway, and the rights of both ends.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../bases/namespace
+  - ../../bases/rbac
+  - rbac.yaml
+  - gateway.yaml
+components:
+  - ../../components/openvpn
+  - ../../components/container
+namespace: kubeletdnat
+
+# Values
+images:
+  - name: kubeletdnat
+    newName: registry.example/kubeletdnat
+    newTag: 0.1.0
+  - name: openvpn
+    newName: registry.example/openvpn
+    newTag: "2.6"
+configMapGenerator:
+  - name: kubeletdnat
+    literals:
+      - KUBELETDNAT_NODE_ACCESS_NETWORK=10.254.0.0/16

@@ -1,0 +1,185 @@
+"""The manifests are valid, and their roles are enough and no more."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.lab import consistently, eventually, manifests
+from tests.lab.accounts import LEASES, Accounts
+from tests.lab.manifests import MANIFESTS, NAMESPACE, build, of_kind
+
+PARTS = ["vpn/control-plane", "vpn/cluster", "mesh/control-plane", "mesh/cluster", "monitoring"]
+READ = {"get", "list", "watch"}
+SERVICE_ACCOUNT = f"system:serviceaccount:{NAMESPACE}:"
+# For each part that runs the product: who it is, and its verbs on Nodes and on our namespace's Leases.
+RIGHTS = {
+    "vpn/control-plane": ("kubeletdnat", READ, set()),
+    "vpn/cluster": (SERVICE_ACCOUNT + "kubeletdnat-gateway", READ, set()),
+    "mesh/control-plane": ("kubeletdnat", READ, {"list", "watch", "create", "update", "delete"}),
+    "mesh/cluster": (SERVICE_ACCOUNT + "kubeletdnat-node", READ | {"patch"}, {"list", "watch"}),
+}
+JOB = {
+    "apiVersion": "batch/v1",
+    "kind": "Job",
+    "metadata": {"name": "once", "labels": {"kubeletdnat.io/init": "true"}},
+    "spec": {"template": {"spec": {"restartPolicy": "Never", "containers": [{"name": "a", "image": "a"}]}}},
+}
+
+
+@pytest.fixture
+def accounts(api):
+    with Accounts(api) as accounts:
+        yield accounts
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    """The objects of each part, and of the components that no part includes."""
+    directory = tmp_path_factory.mktemp("manifests")
+    init = manifests.with_workload(directory / "init", JOB, {"KUBELETDNAT_ROLE": "control-plane"}, "init")
+    legacy = manifests.edited(directory / "legacy", "vpn/cluster", {}, ["iptables-legacy"])
+    return {part: build(part) for part in PARTS} | {"init": build(init), "legacy": build(legacy)}
+
+
+def rights_for(part):
+    """What the hosted cluster is given, for either end."""
+    return build(part.split("/")[0] + "/cluster")
+
+
+def add_dead_member(api):
+    notes = {"kubeletdnat.io/public-key": "A" * 42 + "E=", "kubeletdnat.io/addresses": "198.19.0.1"}
+    metadata = {"name": "dead", "labels": {"kubeletdnat.io/member": "true"}, "annotations": notes}
+    api.request("POST", LEASES, {"metadata": metadata, "spec": {"leaseDurationSeconds": 1}})
+
+
+def leases(api):
+    return {lease["metadata"]["name"]: lease["spec"] for lease in api.request("GET", LEASES)["items"]}
+
+
+def test_every_built_in_kind_passes_a_strict_dry_run(api, everything):
+    objects = [thing for part in everything.values() for thing in part]
+    built_in = [thing for thing in objects if not thing["apiVersion"].startswith("monitoring.coreos.com/")]
+    assert {thing["kind"] for thing in objects if thing not in built_in} == {"PodMonitor", "PrometheusRule"}
+    for name in {thing["metadata"].get("namespace", "default") for thing in built_in} - {"default"}:
+        api.apply("/api/v1/namespaces", {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+    dry_run = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+
+    result = manifests.kubectl(api, built_in, *dry_run)
+    assert result.stdout.count("(server dry run)") == len(built_in)
+
+    misspelt = json.loads(json.dumps(built_in).replace("readOnlyRootFilesystem", "readonlyRootFilesystem"))
+    refusal = manifests.kubectl(api, of_kind(misspelt, "DaemonSet"), *dry_run, check=False)
+    assert "readonlyRootFilesystem" in refusal.stderr
+
+
+def test_no_file_is_left_out_of_the_parts():
+    """So the dry run sees them all."""
+    reached = set()
+    waiting = [MANIFESTS / part for part in (*PARTS, "components/init", "components/iptables-legacy")]
+    while waiting:
+        path = waiting.pop().resolve()
+        reached.add(path := path / "kustomization.yaml" if path.is_dir() else path)
+        if path.name == "kustomization.yaml":
+            document = yaml.safe_load(path.read_text())
+            names = [*document.get("resources", []), *document.get("components", [])]
+            names += [patch["path"] for patch in document.get("patches", [])]
+            waiting += [path.parent / name for name in names]
+    assert reached == set(MANIFESTS.rglob("*.yaml"))
+
+
+def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_need(everything):
+    for part in (*RIGHTS, "init", "legacy"):
+        (workload,) = of_kind(everything[part], "Deployment", "DaemonSet", "Job")
+        pod = workload["spec"]["template"]["spec"]
+        containers = {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
+        context = containers["kubeletdnat"]["securityContext"]
+        needed = ["NET_ADMIN", "NET_RAW"] if part == "legacy" else ["NET_ADMIN"]
+        assert context["capabilities"] == {"drop": ["ALL"], "add": needed}, part
+        assert (context["readOnlyRootFilesystem"], context["allowPrivilegeEscalation"]) == (True, False), part
+        privileged = [
+            name for name, c in containers.items() if c.get("securityContext", {}).get("privileged")
+        ]
+        assert privileged == (["forwarding"] if part in ("vpn/cluster", "legacy") else []), part
+
+
+@pytest.mark.parametrize("part", RIGHTS)
+def test_the_pod_monitor_selects_each_pod_and_its_port(part):
+    (monitor,) = of_kind(build("monitoring"), "PodMonitor")
+    (workload,) = of_kind(build(part), "Deployment", "DaemonSet")
+    template = workload["spec"]["template"]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+    (ours,) = (each for each in template["spec"]["containers"] if each["name"] == "kubeletdnat")
+    assert monitor["spec"]["podMetricsEndpoints"][0]["port"] == ours["ports"][0]["name"]
+
+
+@pytest.mark.parametrize("part", RIGHTS)
+def test_a_role_may_do_nothing_else(api, accounts, part):
+    user, on_nodes, on_leases = RIGHTS[part]
+    accounts.install(rights_for(part))
+
+    def allowed(user, namespace):
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview"}
+        options = ["create", f"--as={user}", "--validate=false", "--output=json"]
+        answer = manifests.kubectl(api, [review | {"spec": {"namespace": namespace}}], *options)
+        status = json.loads(answer.stdout)["status"]
+        return {
+            (target, verb)
+            for rule in status["resourceRules"] + status["nonResourceRules"]
+            for target in rule.get("resources") or rule["nonResourceURLs"]
+            for verb in rule["verbs"]
+        }
+
+    anybody = allowed(f"{user}-stranger", NAMESPACE)
+    everywhere = {("nodes", verb) for verb in on_nodes}
+    assert allowed(user, "kube-system") - anybody == everywhere
+    assert allowed(user, NAMESPACE) - anybody == everywhere | {("leases", verb) for verb in on_leases}
+
+
+@pytest.mark.parametrize("part", RIGHTS)
+def test_a_role_is_enough(api, accounts, host, part):
+    accounts.install(rights_for(part))
+    api.add_node("worker", "10.1.1.11")
+    sidecar = accounts.run(host, part, "--member-ttl=2s").wait_ready()
+
+    api.set_addresses("worker", internal="10.1.1.99")
+    eventually(lambda: "10.254.1.99" in str(host.netfilter()), 60)
+    if part == "mesh/cluster":
+        eventually(
+            lambda: "kubeletdnat.io/public-key" in api.get_node("worker")["metadata"]["annotations"], 60
+        )
+    if part == "mesh/control-plane":
+        ((own, first),) = leases(api).items()
+        add_dead_member(api)
+        eventually(lambda: set(leases(api)), 60, equals={own})
+        eventually(lambda: leases(api)[own]["renewTime"] > first["renewTime"], 60)
+    assert host.kubeletdnat("status").returncode == 0
+    assert "forbidden" not in sidecar.process.output()
+
+
+@pytest.mark.parametrize(
+    ("part", "resource", "verb"),
+    [
+        (part, resource, verb)
+        for part, (_, *verbs) in RIGHTS.items()
+        for resource, granted in zip(("nodes", "leases"), verbs, strict=True)
+        # The product never gets one Node. A list shows as much, and Kubermatic's role has the verb too.
+        for verb in sorted(granted - {"get"})
+    ],
+)
+def test_a_role_breaks_without_any_one_verb(api, accounts, host, part, resource, verb):
+    objects = rights_for(part)
+    for role in of_kind(objects, "Role", "ClusterRole"):
+        for rule in role["rules"]:
+            if rule["resources"] == [resource] and verb in rule["verbs"]:
+                rule["verbs"].remove(verb)
+    accounts.install(objects)
+    api.add_node("worker", "10.1.1.11")
+    sidecar = accounts.run(host, part, "--member-ttl=2s")
+
+    if verb == "delete":
+        add_dead_member(api)
+        sidecar.process.wait_for_output("a member expired")
+        consistently(lambda: "dead" in leases(api))
+    else:
+        sidecar.process.wait_for_output(f'cannot {verb} resource \\"{resource}\\"')
