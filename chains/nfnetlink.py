@@ -35,6 +35,19 @@ def messages(datagram: bytes) -> Iterator[tuple[int, bytes]]:
         offset += max(16, (length + 3) & ~3)
 
 
+def error_in(message: bytes) -> int:
+    return -int(struct.unpack_from("=i", message, 16)[0])
+
+
+def refusals(channel: socket.socket) -> Iterator[int]:
+    """The error numbers for what was just sent. The kernel has dealt with it by the time `send` returns."""
+    while True:
+        try:
+            yield error_in(channel.recv(DATAGRAM_BYTES, socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return
+
+
 def generation_in(message: bytes) -> int:
     return int(_GENERATION.unpack_from(message)[0])
 
@@ -74,7 +87,7 @@ def _ask(channel: socket.socket, question: int, flags: int) -> Iterator[bytes]:
                 return
             if kind != _ERROR:
                 yield message
-            elif -struct.unpack_from("=i", message, 16)[0] == errno.EPERM:
+            elif error_in(message) == errno.EPERM:
                 raise KernelError(f"not permitted to use netfilter: {NEEDS_NET_ADMIN}")
             else:
                 raise UnavailableError("the kernel has no nf_tables")

@@ -6,6 +6,7 @@ from chains.commits import CommitWitness
 from chains.errors import KernelError, TooLargeError, UnavailableError
 from chains.nfnetlink import inet_tables_among
 from chains.nftables import listing, script
+from chains.nftables.elements import MOST_CHANGES, ElementWriter
 from chains.nftables.library import Context
 from chains.nftables.script import TABLE
 from chains.ruleset import Changes, Difference, Frame, Translations
@@ -22,6 +23,7 @@ class Nftables:
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
         self._context: Context | None = None
+        self._elements: ElementWriter | None = None
         self._witness: CommitWitness | None = None
 
     def check(self) -> None:
@@ -52,7 +54,12 @@ class Nftables:
         return difference
 
     def update(self, changes: Changes) -> None:
-        self._commit(script.update(changes))
+        if len(changes) > MOST_CHANGES:
+            self._commit(script.update(changes))
+        else:
+            self._elements = self._elements or ElementWriter()
+            self._elements.commit(changes)
+            self._count_commit()
 
     def remove(self) -> bool:
         if tables := inet_tables_among(TABLE, SPARE_TABLE):
@@ -70,10 +77,10 @@ class Nftables:
         return self._witness is None or self._witness.touched()
 
     def close(self) -> None:
-        for resource in (self._context, self._witness):
+        for resource in (self._context, self._elements, self._witness):
             if resource:
                 resource.close()
-        self._context = self._witness = None
+        self._context = self._elements = self._witness = None
 
     def _nft(self) -> Context:
         self._context = self._context or Context()
@@ -102,5 +109,8 @@ class Nftables:
 
     def _commit(self, transaction: str) -> None:
         self._nft().run(transaction)
+        self._count_commit()
+
+    def _count_commit(self) -> None:
         if self._witness:
             self._witness.wrote()

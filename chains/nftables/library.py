@@ -1,4 +1,4 @@
-"""The few calls of libnftables that we need. In-process, an update costs a fortieth of running `nft`."""
+"""The few calls of libnftables that we need. In-process, they cost far less than running `nft`."""
 
 import ctypes
 import functools

@@ -2,10 +2,10 @@
 
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from chains.addresses import SOCKET_FAMILY, Address
-from chains.nfnetlink import DATAGRAM_BYTES, messages
+from chains.nfnetlink import DATAGRAM_BYTES, error_in, messages, refusals
 
 NEW_ROUTE, DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
 _ERROR, _DONE = 2, 3
@@ -37,7 +37,7 @@ class BulkSocket:
         while True:
             for kind, message in messages(self._socket.recv(DATAGRAM_BYTES)):
                 if kind in (_DONE, _ERROR):
-                    if code := _error_in(message):
+                    if code := error_in(message):
                         raise OSError(code, "route dump")
                     return routes
                 # With IPv6 off, the kernel answers with the other families' routes.
@@ -56,20 +56,8 @@ class BulkSocket:
                 route = SOCKET_FAMILY[address.version], address.max_prefixlen, _MAIN_TABLE, protocol
                 batch += _HEAD.pack(_HEAD.size + len(body), verb, flags, *route, _SCOPE_LINK, UNICAST) + body
             self._socket.send(batch)
-            errors.update(self._errors())
+            errors.update(refusals(self._socket))
         return errors
-
-    def _errors(self) -> Iterator[int]:
-        """The kernel has dealt with a request by the time that `send` returns."""
-        while True:
-            try:
-                yield _error_in(self._socket.recv(DATAGRAM_BYTES, socket.MSG_DONTWAIT))
-            except BlockingIOError:
-                return
-
-
-def _error_in(message: bytes) -> int:
-    return -int(struct.unpack_from("=i", message, 16)[0])
 
 
 def plain_host_route(message: bytes) -> tuple[bytes, int, int, int] | None:
