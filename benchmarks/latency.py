@@ -36,11 +36,13 @@ def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
         KUBERMATIC: theirs
     }
     medians = {name: statistics.median(each) for name, each in results.latencies.items()}
-    best_proxy = min(median for name, median in medians.items() if name.startswith("kube-proxy"))
+    # kube-proxy commits several times for one change. We compare with its first, which favours it.
+    firsts = {name: statistics.median(lap.to_any_commit for lap in each) for name, each in laps.items()}
+    best_proxy = min(first for name, first in firsts.items() if name.startswith("kube-proxy"))
     results.table(
         f"Watch event to kernel commit, at {count:,} nodes",
-        *("Contender", "Changes", "Median", "p99", "Median from the first packet"),
-        *("Times faster than Kubermatic's", "than kube-proxy's best"),
+        *("Contender", "Changes", "Median", "p99", "From the first packet", "To any commit"),
+        *("Times faster than Kubermatic's", "than kube-proxy's first commit"),
     )
     for name, each in results.latencies.items():
         lead, over_proxy = medians[KUBERMATIC] / medians[name], best_proxy / medians[name]
@@ -51,7 +53,8 @@ def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
                 results.goal(f"{over_proxy:.1f}", "1", over_proxy > 1),
             ]
         wire = ms(statistics.median(lap.from_wire for lap in laps[name])) if name in laps else ""
-        results.row(name, len(each), ms(medians[name]), ms(p99(each)), wire, *leads)
+        first = ms(firsts[name]) if name.startswith("kube-proxy") else ""
+        results.row(name, len(each), ms(medians[name]), ms(p99(each)), wire, first, *leads)
 
 
 def _ours(api: ApiServer, backend: str, count: int, samples: int) -> list[Lap]:

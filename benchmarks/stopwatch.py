@@ -132,6 +132,7 @@ class Wire:
 class Lap(NamedTuple):
     from_event: float  # as the bare watch saw it
     from_wire: float  # from the event's first packet
+    to_any_commit: float  # from the event to the first commit, whatever it holds
 
 
 class Stopwatch:
@@ -149,13 +150,15 @@ class Stopwatch:
         self._connection.request(
             "PATCH", path, json.dumps(patch), {"Content-Type": "application/merge-patch+json"}
         )
-        event = commit = None
+        event = commit = any_commit = None
         deadline = time.monotonic() + _PATIENCE
         while event is None or commit is None:
             assert time.monotonic() < deadline, f"no commit brought {address}"
             waiting = [self._watch] * (event is None) + self._commits.descriptors * (commit is None)
             ready, _, _ = select.select(waiting, [], [], self._commits.poll_period)
             now = time.time()
+            if any_commit is None and any(each in ready for each in self._commits.descriptors):
+                any_commit = now
             if commit is None and self._commits.has_committed(address):
                 commit = now if self._commits.descriptors else time.time()
             if self._watch in ready:
@@ -163,7 +166,7 @@ class Stopwatch:
         response = self._connection.getresponse()
         body = response.read()
         assert response.status == 200, body
-        return Lap(commit - event, commit - next(self._wire.arrivals()))
+        return Lap(commit - event, commit - next(self._wire.arrivals()), (any_commit or commit) - event)
 
     def close(self) -> None:
         for part in (self._watch, self._wire, self._commits, self._connection):

@@ -12,6 +12,7 @@ class Backend(Protocol):
     """
 
     name: str
+    runs_tools: bool  # a write starts another program, which may be slow or hang
 
     def check(self) -> None:
         """Raise, saying why, unless this backend can work here. Changes nothing."""

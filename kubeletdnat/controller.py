@@ -1,6 +1,7 @@
 """The sidecar: when rounds run, and the threads that feed them.
 
-The main thread is the one writer. It sleeps until there is news, a doorbell rings, or a step is due.
+The main thread sleeps until there is news, a doorbell rings, or a step is due. There is one writer at a
+time: whoever holds the turn.
 """
 
 import logging
@@ -75,6 +76,7 @@ class Controller:
             self._doorbells[Doorbell(descriptor)] = partial(self._sync.agenda.ask, Step.DRIFT_CHECK)
         else:
             self._resync_interval /= 2  # so that the repair too falls within the period
+        self._turn = threading.Lock()
         self._plan_lock = threading.Lock()  # the probe reads the plan
         self._dead_threads: list[str] = []
         self._news_at: float | None = None
@@ -91,21 +93,40 @@ class Controller:
         alive = self._health.pulse("sync")
         self._next_resync = time.monotonic() + self._resync_interval
         self._next_full_read = time.monotonic() + _FULL_READ_PERIOD
+        alarm = 0.0
         while True:
             alive(self._config.resync_period + _LONGEST_ROUND)
-            rung = self._sleep(min(self._inbox.due(), sync.agenda.next_due(), self._next_resync))
-            began, spent = time.monotonic(), _cpu_seconds() if rung else 0.0
-            if self._inbox.due() <= began:
+            rung = self._sleep(min(self._inbox.due(), alarm))
+            with self._turn:
+                self._attend(rung)
+                alarm = min(sync.agenda.next_due(), self._next_resync)
+
+    def _attend(self, rung: list[Doorbell]) -> None:
+        began, spent = time.monotonic(), _cpu_seconds() if rung else 0.0
+        if self._inbox.due() <= began:
+            self._take_news()
+        if self._next_resync <= began:
+            self._resync(began)
+        for doorbell in rung:
+            self._doorbells[doorbell]()
+        if self._sync.agenda.next_due() <= began:
+            report = self._sync.round(began)
+            self._tell(report, time.monotonic() - began)
+        for doorbell in rung:
+            doorbell.answered(time.monotonic(), _cpu_seconds() - spent)
+
+    def _write_at_once(self) -> None:
+        """On the watch's thread, for one Node's rules: waking the main thread takes longer than the write."""
+        if not self._turn.acquire(blocking=False):
+            return
+        try:
+            began = time.monotonic()
+            if self._health.is_ready and self._sync.writes_instantly and self._inbox.due() <= began:
                 self._take_news()
-            if self._next_resync <= began:
-                self._resync(began)
-            for doorbell in rung:
-                self._doorbells[doorbell]()
-            if sync.agenda.next_due() <= began:
-                report = sync.round(began)
+                report = self._sync.round(began, only=Step.RULES)
                 self._tell(report, time.monotonic() - began)
-            for doorbell in rung:
-                doorbell.answered(time.monotonic(), _cpu_seconds() - spent)
+        finally:
+            self._turn.release()
 
     def _wait_for_the_cluster(self) -> None:
         """Nothing is written before the first complete list, nor in a mesh before we are part of it."""
@@ -211,7 +232,7 @@ class Controller:
             self._start("patrol", partial(mesh.keep_patrolling, self._health.pulse("patrol")))
 
     def _hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
-        self._inbox.put_nodes(changes)
+        self._inbox.put_nodes(changes, self._write_at_once if len(changes) == 1 else None)
         if self._membership:
             self._membership.hear_nodes(changes)
 

@@ -1,10 +1,10 @@
-"""Where the watches leave news for the one writer. What arrives during a write merges into the next."""
+"""Where the watches leave news for the writer. What arrives during a write merges into the next."""
 
 import math
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kubeletdnat.cluster.member import Member
@@ -26,11 +26,15 @@ class Inbox:
         self._burst = BurstGauge()
         self._unlisted = {"nodes", "members"} if expects_members else {"nodes"}
 
-    def put_nodes(self, changes: Mapping[str, Node | None]) -> None:
-        self._put("nodes", changes, {})
+    def put_nodes(self, changes: Mapping[str, Node | None], before_waking: Callable[[], None] | None) -> None:
+        if self._put("nodes", changes, {}):
+            if before_waking:
+                before_waking()
+            self.wake()
 
     def put_members(self, changes: Mapping[str, Member | None]) -> None:
-        self._put("members", {}, changes)
+        if self._put("members", {}, changes):
+            self.wake()
 
     def due(self) -> float:
         """When there is news to take. Never before each kind has been listed whole."""
@@ -50,17 +54,17 @@ class Inbox:
     def hush(self) -> None:
         os.eventfd_read(self.descriptor)
 
-    def _put(self, kind: str, nodes: Mapping[str, Node | None], members: Mapping[str, Member | None]) -> None:
+    def _put(self, kind: str, nodes: Mapping[str, Node | None], members: Mapping[str, Member | None]) -> bool:
+        """Returns whether the main thread must be woken."""
         now = time.monotonic()
         with self._lock:
             if not (nodes or members or kind in self._unlisted):
-                return
-            # While the writer holds a burst back it has its own alarm, and need not wake for each event.
+                return False
+            # While it holds a burst back it has its own alarm, and need not wake for each event.
             is_awaited = self._news.since == math.inf or bool(self._unlisted)
             self._unlisted.discard(kind)
             self._news.nodes.update(nodes)
             self._news.members.update(members)
             self._news = News(self._news.nodes, self._news.members, min(now, self._news.since))
             self._burst.count(now)
-        if is_awaited:
-            self.wake()
+        return is_awaited

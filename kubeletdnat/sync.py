@@ -80,6 +80,11 @@ class Sync:
     def is_programmed(self) -> bool:
         return self.agenda.done_once >= _CARRY_PACKETS & self._steps.keys()
 
+    @property
+    def writes_instantly(self) -> bool:
+        """Whether a small change of the rules needs neither a tool nor a reading."""
+        return not self.backend.runs_tools and Step.RULES in self.agenda.trusted
+
     def learn(self, nodes: Mapping[str, Node | None], members: Mapping[str, Member | None]) -> None:
         journal.node_changes(self.plan, nodes)
         self._note(self.plan.apply(nodes, members))
@@ -100,17 +105,18 @@ class Sync:
         if self.mesh:
             self.mesh.note(revision.peers)
 
-    def round(self, now: float) -> Report:
+    def round(self, now: float, only: Step | None = None) -> Report:
         """Run each step that is due by `now`, also those that an earlier one asks for."""
         report = Report(self.agenda.done_once)
+        steps = {only: self._steps[only]} if only else self._steps
         try:
             # Held throughout: two writers that took turns could each remove the other's backend.
             with self._lock:
-                for step, action in self._steps.items():
+                for step, action in steps.items():
                     if self.agenda.take(step, now):
                         self._run(step, action, report)
         except KernelError as lock_is_held:
-            for step in self._steps:
+            for step in steps:
                 if self.agenda.take(step, now):
                     self._fail(step, lock_is_held, report)
         return report
