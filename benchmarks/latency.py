@@ -37,11 +37,15 @@ def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
     }
     medians = {name: statistics.median(each) for name, each in results.latencies.items()}
     # kube-proxy commits several times for one change. We compare with its first, which favours it.
-    firsts = {name: statistics.median(lap.to_any_commit for lap in each) for name, each in laps.items()}
-    best_proxy = min(first for name, first in firsts.items() if name.startswith("kube-proxy"))
+    results.first_commits = firsts = {
+        name: statistics.median(lap.to_any_commit for lap in each)
+        for name, each in laps.items()
+        if name.startswith("kube-proxy")
+    }
+    best_proxy = min(firsts.values())
     results.table(
         f"Watch event to kernel commit, at {count:,} nodes",
-        *("Contender", "Changes", "Median", "p99", "From the first packet", "To any commit"),
+        *("Contender", "Changes", "Median", "p99", "From the first packet", "To its first commit"),
         *("Times faster than Kubermatic's", "than kube-proxy's first commit"),
     )
     for name, each in results.latencies.items():
@@ -53,7 +57,7 @@ def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
                 results.goal(f"{over_proxy:.1f}", "1", over_proxy > 1),
             ]
         wire = ms(statistics.median(lap.from_wire for lap in laps[name])) if name in laps else ""
-        first = ms(firsts[name]) if name.startswith("kube-proxy") else ""
+        first = ms(firsts[name]) if name in firsts else ""
         results.row(name, len(each), ms(medians[name]), ms(p99(each)), wire, first, *leads)
 
 

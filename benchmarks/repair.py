@@ -1,13 +1,17 @@
-"""How long damage lasts."""
+"""How long damage lasts. Each time counts from before the damaging tool starts."""
 
 import time
+from collections.abc import Callable
+from contextlib import closing
 
 from benchmarks.fleet import make_pod
 from benchmarks.meters import peak_mebibytes, start_sidecar, wait_for_log
 from benchmarks.results import Results, ms
-from tests.lab import ACCESS_V4, BACKENDS, ApiServer, Host, Lab
+from benchmarks.stopwatch import Generation
+from tests.lab import ACCESS_V4, BACKENDS, ApiServer, Host, Lab, Process
 
-_TRIES = 3
+_TRIES = 5
+_PATIENCE = 60
 _LEGACY_RESYNC = 4
 _WRONG = "10.254.255.255"
 
@@ -25,20 +29,41 @@ def measure(results: Results, api: ApiServer, count: int) -> None:
             flags = ["--kubeconfig", api.kubeconfig(), "--backend", backend, "--resync-period", period]
             process = start_sidecar(pod, *flags)[0].process
             healthy, cells = pod.netfilter(), []
-            for damage, sign in zip(
-                _damages(pod, backend, healthy[backend]), ["repaired"] * 2 + ["updated routes"], strict=True
-            ):
+            flush, edit, lose_route = _damages(pod, backend, healthy[backend])
+            for damage in (flush, edit, lose_route):
                 times = []
                 for _ in range(_TRIES):
-                    # From before the damaging tool starts, so this errs on the slow side.
-                    offset, began = process.log.stat().st_size, time.monotonic()
-                    damage()
-                    times.append(wait_for_log(process, sign, offset) - began)
+                    if damage is lose_route:
+                        times.append(_until_logged(process, damage, "updated routes"))
+                    elif backend == "iptables-nft":
+                        times.append(_until_committed(pod, process, damage))
+                    else:
+                        times.append(_until_logged(process, damage, "repaired"))
                     assert pod.netfilter() == healthy
                 cells.append(results.goal(ms(max(times)), f"{limit} s", max(times) <= limit))
             peak = peak_mebibytes(process.pid)
         name = backend + (f", resync {period}" if is_legacy else "")
         results.row(name, *cells, results.goal(f"{peak:.0f} MiB", "80", peak <= 80))
+
+
+def _until_logged(process: Process, damage: Callable[[], object], sign: str) -> float:
+    offset, began = process.log.stat().st_size, time.monotonic()
+    damage()
+    return wait_for_log(process, sign, offset) - began
+
+
+def _until_committed(pod: Host, process: Process, damage: Callable[[], object]) -> float:
+    """For a repair that is one commit. Describing 10,000 rules for the log comes after it."""
+    with closing(Generation(pod)) as generation:
+        repaired = generation.read() + 2
+        offset, began = process.log.stat().st_size, time.monotonic()
+        damage()
+        while generation.read() < repaired and time.monotonic() < began + _PATIENCE:
+            time.sleep(0.001)
+        seconds = time.monotonic() - began
+        wait_for_log(process, "repaired", offset)
+        assert generation.read() == repaired
+    return seconds
 
 
 def _damages(pod: Host, backend: str, rules: str):

@@ -27,6 +27,7 @@ class Results:
     lines: list[str] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
     latencies: dict[str, list[float]] = field(default_factory=dict)
+    first_commits: dict[str, float] = field(default_factory=dict)  # of those that make several
 
     def table(self, title: str, *headings: str) -> None:
         self._say("", f"### {title}", "", _row(headings), "|" + "---|" * len(headings))
@@ -61,12 +62,14 @@ class Results:
         tails = [p99(self.latencies[name]) * 1000 for name in names]
         figure = Figure(figsize=(8, 3), layout="constrained")
         axes = figure.subplots()
-        colours = ["#1f6feb" if name.startswith("kubeletdnat") else "#9aa4af" for name in names]
+        colours = ["#1f6feb" if name.startswith("kubeletdnat") else "#7d8793" for name in names]
         axes.barh(names, medians, color=colours, log=True)
         axes.plot(tails, names, "|", color="black", markersize=12, label="p99")
-        for name, median, tail in zip(names, medians, tails, strict=True):
-            axes.annotate(f"  {ms(median / 1000)}", (tail, name), va="center")
-        axes.set(xlabel="watch event to kernel commit, median (ms, log scale)", xlim=(0.1, max(tails) * 4))
+        firsts = [seconds * 1000 for seconds in self.first_commits.values()]
+        axes.plot(firsts, list(self.first_commits), "o", color="black", markersize=4, label="first commit")
+        for name, median in zip(names, medians, strict=True):
+            axes.annotate(f"  {ms(median / 1000)}", (0.1, name), va="center", color="white", weight="bold")
+        axes.set(xlabel="watch event to kernel commit, median (ms, log scale)", xlim=(0.1, max(tails) * 2))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
         figure.savefig(PLOT, dpi=110)

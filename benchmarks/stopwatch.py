@@ -76,9 +76,9 @@ class Generation:
     def __init__(self, host: Host) -> None:
         self._socket = host.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
 
-    def read(self) -> bytes:
+    def read(self) -> int:
         self._socket.send(struct.pack("=IHHII4x", 20, _GET_GENERATION, 1, 0, 0))
-        return self._socket.recv(4096)[24:28]
+        return int.from_bytes(self._socket.recv(4096)[24:28])
 
     def close(self) -> None:
         self._socket.close()

@@ -31,7 +31,8 @@ def test_any_sequence_of_updates_leaves_what_it_should_and_is_not_taken_for_drif
         for _ in range(60):
             after = {key: key.address + chance.randrange(3) for key in keys if chance.random() < 0.5}
             backend.update(changes_between(before, after))
-            assert not backend.compare(before := after)
+            assert not backend.compare(after)
+            before = after
         assert not backend.touched()
 
 
