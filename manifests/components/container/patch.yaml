@@ -17,10 +17,11 @@ spec:
           # No CPU limit: where the kernel has no WireGuard, this container carries the mesh's packets.
           resources:
             requests:
-              cpu: 50m
+              cpu: 10m
               memory: 64Mi
             limits:
-              memory: 128Mi
+              # Room for `kubectl exec … doctor`, which is as large as the sidecar.
+              memory: 256Mi
           securityContext:
             # Kubernetes gives capabilities to uid 0 alone.
             runAsUser: 0

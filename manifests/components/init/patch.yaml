@@ -14,7 +14,7 @@ spec:
                 name: kubeletdnat
           resources:
             requests:
-              cpu: 50m
+              cpu: 10m
               memory: 64Mi
             limits:
               memory: 128Mi
