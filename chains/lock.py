@@ -25,19 +25,20 @@ class WriterLock:
     def __init__(self) -> None:
         self._descriptor = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
+    def is_free(self) -> bool:
+        if is_ours := self._try_to_take():
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        return is_ours
+
     def __enter__(self) -> None:
         deadline = time.monotonic() + WAIT_SECONDS
-        while True:
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise KernelError(
-                        f"another writer has held this network namespace for {WAIT_SECONDS:.0f} s; "
-                        "`lslocks` names it"
-                    ) from None
-                time.sleep(0.005)
+        while not self._try_to_take():
+            if time.monotonic() > deadline:
+                raise KernelError(
+                    f"another writer has held this network namespace for {WAIT_SECONDS:.0f} s; "
+                    "`lslocks` names it"
+                )
+            time.sleep(0.005)
         _held.descriptors = (self._descriptor,)
 
     def __exit__(self, *_: object) -> None:
@@ -46,3 +47,10 @@ class WriterLock:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _try_to_take(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True

@@ -112,6 +112,8 @@ class Controller:
         if self._sync.agenda.next_due() <= began:
             report = self._sync.round(began)
             self._tell(report, time.monotonic() - began)
+        elif Step.RULES not in self._sync.agenda.failing:
+            self._news_at = None  # it changed no rule, and must not be timed with the next write
         for doorbell in rung:
             doorbell.answered(time.monotonic(), _cpu_seconds() - spent)
 
@@ -121,7 +123,7 @@ class Controller:
             return
         try:
             began = time.monotonic()
-            if self._health.is_ready and self._sync.writes_instantly and self._inbox.due() <= began:
+            if self._health.is_ready and self._inbox.due() <= began and self._sync.writes_instantly:
                 self._take_news()
                 report = self._sync.round(began, only=Step.RULES)
                 self._tell(report, time.monotonic() - began)

@@ -82,8 +82,8 @@ class Sync:
 
     @property
     def writes_instantly(self) -> bool:
-        """Whether a small change of the rules needs neither a tool nor a reading."""
-        return not self.backend.runs_tools and Step.RULES in self.agenda.trusted
+        """Whether a small change of the rules would wait for no tool, no reading and no other writer."""
+        return not self.backend.runs_tools and Step.RULES in self.agenda.trusted and self._lock.is_free()
 
     def learn(self, nodes: Mapping[str, Node | None], members: Mapping[str, Member | None]) -> None:
         journal.node_changes(self.plan, nodes)

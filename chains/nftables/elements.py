@@ -19,7 +19,7 @@ MOST_CHANGES = 500
 
 _NFTABLES, _INET = 10, 1
 _BEGIN, _END, _NEW, _DELETE = 16, 17, _NFTABLES << 8 | 12, _NFTABLES << 8 | 14
-_REQUEST, _CREATE = 0x1, 0x400
+_REQUEST, _EXCLUSIVE, _CREATE = 0x1, 0x200, 0x400
 _NESTED = 0x8000
 # Attributes of a message, of its list of elements, of an element, and of a key or data.
 _TABLE, _MAP, _ELEMENTS = 1, 2, _NESTED | 3
@@ -60,10 +60,11 @@ def _transaction(changes: Changes) -> bytes:
             data = _attribute(_DATA, _attribute(_VALUE, after.packed))
             new.setdefault(family, []).append(_attribute(_ELEMENT, key + data))
     batch = _OPENING
-    for kind, flags, by_family in ((_DELETE, _REQUEST, old), (_NEW, _REQUEST | _CREATE, new)):
+    # Exclusive, for the reason that `script.update` gives.
+    for kind, flags, by_family in ((_DELETE, 0, old), (_NEW, _CREATE | _EXCLUSIVE, new)):
         for version, elements in by_family.items():
             body = _NAMES[version] + _attribute(_ELEMENTS, b"".join(elements))
-            batch += _HEAD.pack(_HEAD.size + len(body), kind, flags, _INET, 0) + body
+            batch += _HEAD.pack(_HEAD.size + len(body), kind, _REQUEST | flags, _INET, 0) + body
     return batch + _CLOSING
 
 

@@ -121,9 +121,10 @@ def add(table: str, translations: Iterable[tuple[Destination, Address]]) -> str:
 
 
 def update(changes: Changes) -> str:
+    """Not `add`, which commits nothing where another writer was first. We would count that commit as ours."""
     old = ((key, _key(key)) for key, change in changes.items() if change.before is not None)
-    new = ((key, change.after) for key, change in changes.items() if change.after is not None)
-    return _commands("delete", TABLE, old) + add(TABLE, new)
+    new = ((key, element(key, after)) for key, (_, after) in changes.items() if after is not None)
+    return _commands("delete", TABLE, old) + _commands("create", TABLE, new)
 
 
 def _commands(verb: str, table: str, items: Iterable[tuple[Destination, str]]) -> str:

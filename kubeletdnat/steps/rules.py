@@ -50,9 +50,11 @@ class RuleSteps:
         difference = self._backend.replace(self._plan.translations)
         report.compared = True
         # A write that seemed to fail may have committed, and then we never saw what it mended.
-        if difference.missing or Step.RULES in self._agenda.failing:
+        had_failed = Step.RULES in self._agenda.failing
+        if difference.missing or had_failed:
             self.suspect_masquerade()
-        if difference:  # whoever changed our rules may have been another of us, on another backend
+        # Whoever changed our rules may have been another of us, on another backend.
+        if difference or had_failed:
             self._agenda.ask(Step.LEFTOVERS)
         self._written(difference, report)
 

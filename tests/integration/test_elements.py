@@ -57,3 +57,15 @@ def test_an_update_that_the_kernel_refuses_in_part_changes_nothing_and_spoils_no
 
         backend.update({new: Change(None, THERE)})
         assert not backend.compare({held: HERE, new: THERE})
+
+
+@pytest.mark.parametrize("count", [1, MOST_CHANGES + 1])
+def test_a_writer_that_makes_our_change_first_hides_nothing_else(host, count):
+    wanted = {Destination(FIRST[4] + n, 10250): HERE for n in range(count)}
+    with host.enter(), opened() as ours, opened() as theirs:
+        ours.watch()
+        ours.replace({})
+        theirs.replace(wanted | {Destination(FIRST[4], 22): THERE})
+        with pytest.raises(KernelError, match="File exists"):
+            ours.update(changes_between({}, wanted))
+        assert ours.touched()

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import random
-import sys
 import threading
 
 import pytest
 
 from tests.integration.patient import INTERNAL
 from tests.integration.scripted_api import ScriptedApi, failure, page
-from tests.lab import ACCESS_V4, Sidecar, consistently, eventually, find, node
+from tests.lab import ACCESS_V4, consistently, eventually, find, node
 
 PATIENCE = 60
 PORT = 8090
@@ -53,14 +52,10 @@ def test_ready_after_the_first_good_round_and_then_through_outages(lab, topology
 
 
 def test_unhealthy_while_a_loop_is_stuck(topology, pod, api, flags):
-    # The real limit is ten minutes.
-    impatient = (
-        "from kubeletdnat import controller; from kubeletdnat.cli.main import main; "
-        "controller._LONGEST_ROUND *= 0.001; main()"
-    )
+    impatient = "controller._LONGEST_ROUND *= 0.001"  # the real limit is ten minutes
     hang = before_each_write(pod, "sleep 0.1")
     flags = *flags, "--backend", "iptables-nft", "--resync-period", "200ms"
-    sidecar = Sidecar(pod, pod.spawn(sys.executable, "-c", impatient, "run", *flags), PORT).wait_ready()
+    sidecar = pod.patched_sidecar(impatient, *flags)
     eventually(lambda: statuses(sidecar), PATIENCE, equals=(200, 200))
 
     hang.touch()

@@ -4,6 +4,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -139,6 +140,12 @@ class Host:
     def controller(self, *args: Argument, env: Environment | None = None, port: int = 8090) -> Sidecar:
         """Starts `kubeletdnat-controller`."""
         return Sidecar(self, self.spawn(SCRIPTS / "kubeletdnat-controller", *args, env=env), port)
+
+    def patched_sidecar(self, patch: str, *args: Argument) -> Sidecar:
+        """A ready sidecar in which the statements of `patch` ran first, with `controller` imported."""
+        lines = "from kubeletdnat import controller", patch, "from kubeletdnat.cli.main import main", "main()"
+        process = self.spawn(sys.executable, "-c", "\n".join(lines), "run", *args)
+        return Sidecar(self, process, 8090).wait_ready()
 
     # The network
 
