@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 PAGE_SIZE = 250
 PAGE_TIMEOUT = 65.0  # the server's own limit is a minute
 MAX_PAGES = 10_000
+_RELIST_RETRY = 60.0
 _SLACK = 60.0  # in a promise to be back: for a credential plugin, and for a CPU that is throttled
 _SHORT_WATCH = 1.0
 _STEADY_WATCH = 10.0
@@ -201,7 +202,12 @@ class Watch(Generic[T]):
             version, found = _list(self._client, self._resource, math.inf, page_done)
         except ApiError as error:
             self._report("list", error)
-            return self._backoff.after(error)
+            pause = self._backoff.after(error)
+            if self._list_due == -math.inf:
+                return pause
+            # This list was only a precaution, and a server too busy for it may still serve the watch.
+            self._list_due = time.monotonic() + max(pause, min(_RELIST_RETRY, self._relist_period))
+            return 0.0
         changes: dict[str, T | None] = dict.fromkeys(self._known.keys() - found.keys())
         changes.update((name, value) for name, value in found.items() if self._known.get(name) != value)
         self._deliver(changes)

@@ -114,6 +114,22 @@ def test_a_due_list_ends_even_a_watch_that_the_server_would_not(server):
     assert server.asked() == ["list", "watch 10", "list"]
 
 
+def test_a_routine_list_that_fails_does_not_stop_the_watch(server):
+    def outlasts_the_period():
+        yield stream()[0]
+        time.sleep(1.2)
+        yield END
+
+    replies = outlasts_the_period(), failure(429), stream(event("ADDED", 11, "c"))
+    follower = follow(server, *replies, relist_period=1)
+    assert (follower.story(), follower.failures) == (["+a +b", "+c"], ["list"])
+    assert server.asked() == ["list", "watch 10", "list", "watch 10"]
+
+    server.script(outlasts_the_period(), page(20, A))
+    follower.steps(2)
+    assert follower.story()[-1] == "-b -c"
+
+
 # Watches
 
 
