@@ -55,6 +55,8 @@ def check_routes(case: Case) -> Finding:
         return _check_routes_to_nodes(case)
     if refused := case.sync.network.refusals:
         remedy = "Choose a --node-access-network, and --route networks, that do not hold that address."
+        if config.wireguard:
+            remedy += " If a Node claims it falsely, delete the Node or rule it out with --exclude-cidr."
         return broken(f"{first_of(refused)}, so we do not add it", remedy)
     if not (link and link.is_up):
         return skipped(f"needs {config.interface}")

@@ -33,7 +33,8 @@ _REMEDIES = {
     Reason.NO_KEY: "Start `kubeletdnat run --role node --wireguard` on {node}, and read its log.",
     Reason.BAD_KEY: "Start the agent on {node}. It publishes the right key by itself.",
     Reason.KEY_TAKEN: (
-        "{node} may be a clone of {holder}. Delete the key file on {node} and restart its agent."
+        "{node} may be a clone of {holder}. Delete the key file on {node} and reboot it. Without a reboot, "
+        "stop its agent, delete the file, run `kubeletdnat cleanup` and start the agent again."
     ),
     Reason.BAD_PREFIX: (
         "Widen --cluster-cidr on every member, or register {node} again with another pod CIDR."

@@ -21,7 +21,7 @@ from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
 from kubeletdnat.plan.planner import Outcome
 from kubeletdnat.plan.prefixes import PrefixClaims
 from kubeletdnat.plan.problems import Problem, Reason, quoted
-from kubeletdnat.plan.wish import is_unicast
+from kubeletdnat.plan.wish import is_unicast, is_usable
 
 DEFAULT_PORT = 7838
 # No node's name has a slash, so members and nodes can share one index.
@@ -147,7 +147,7 @@ class PeerPlanner:
             if entry.type == kind and (":" in entry.address) == is_ipv6
             if (address := parse_address(entry.address)) is not None and is_unicast(address)
         ]
-        endpoint = self._endpoint_of(node.announcement, listed, problems)
+        endpoint = self._endpoint_of(node.announcement, listed, problems, is_trusted=False)
         return _Application(rank(node), key, tuple(prefixes), endpoint, tuple(problems))
 
     def _from_member(self, member: Member) -> _Application:
@@ -155,7 +155,7 @@ class PeerPlanner:
         key = _key_of(member.announcement, problems)
         hosts = [f"{text}/{128 if ':' in text else 32}" for text in member.addresses]
         prefixes = self._prefixes_of(hosts, self._config.tunnel_networks, "--member-network", problems)
-        endpoint = self._endpoint_of(member.announcement, [], problems)
+        endpoint = self._endpoint_of(member.announcement, [], problems, is_trusted=True)
         own_rank = Rank(_MEMBER_TIER, False, member.created or "~", MEMBER_PREFIX + member.name)
         return _Application(own_rank, key, tuple(prefixes), endpoint, tuple(problems))
 
@@ -176,7 +176,7 @@ class PeerPlanner:
         return prefixes
 
     def _endpoint_of(
-        self, announcement: Announcement, listed: list[Address], problems: list[Problem]
+        self, announcement: Announcement, listed: list[Address], problems: list[Problem], *, is_trusted: bool
     ) -> Destination | None:
         try:
             port = values.port(announcement.port or str(DEFAULT_PORT))
@@ -192,7 +192,10 @@ class PeerPlanner:
             else:
                 candidates.insert(0, Destination(announced.address, announced.port or port))
         for candidate in candidates:
-            if not (inside := next((net for net in self._inside if candidate.address in net), None)):
+            # A `--route` gives way to an endpoint, but not to one that the flags deny to nodes.
+            outranks_routes = is_trusted or is_usable(candidate.address, self._config)
+            routed = self._inside if outranks_routes else self._inside + self._config.routes
+            if not (inside := next((net for net in routed if candidate.address in net), None)):
                 return candidate
             detail = f"endpoint {candidate} lies in {inside}, which is routed into the mesh itself"
             problems.append(Problem(Reason.BAD_ENDPOINT, detail))

@@ -52,7 +52,7 @@ def wish_of(node: Node, config: Config) -> Wish:
     usable = [
         (entry.type, address)
         for entry in node.addresses[:MOST_ADDRESSES]
-        if (address := parse_address(entry.address)) is not None and _is_usable(address, config)
+        if (address := parse_address(entry.address)) is not None and is_usable(address, config)
     ]
     if not usable:
         listed = ", ".join(quoted(entry.address) for entry in node.addresses[:4])
@@ -79,7 +79,7 @@ def wish_of(node: Node, config: Config) -> Wish:
     return Wish(addresses, tuple(targets), tuple(standbys), None if refusal else port, tuple(problems))
 
 
-def _is_usable(address: Address, config: Config) -> bool:
+def is_usable(address: Address, config: Config) -> bool:
     if config.node_cidrs and not any(address in network for network in config.node_cidrs):
         return False
     if config.exclude_cidrs and any(address in network for network in config.exclude_cidrs):

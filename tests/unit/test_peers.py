@@ -13,10 +13,15 @@ from tests.lab.mesh import made_up_key
 PODS, ACCESS, MEMBERS = map(ip_network, ("10.244.0.0/16", "10.254.0.0/16", "198.19.0.0/16"))
 
 
-def new_plan(role="control-plane", own_key=None):
+def new_plan(role="control-plane", own_key=None, **flags):
     own_name = "n0" if role == "node" else None
     config = Config(
-        role=role, wireguard=True, access_networks=(ACCESS,), cluster_cidrs=(PODS,), node_name=own_name
+        role=role,
+        wireguard=True,
+        access_networks=(ACCESS,),
+        cluster_cidrs=(PODS,),
+        node_name=own_name,
+        **flags,
     )
     return Plan(config, own_key)
 
@@ -66,6 +71,21 @@ def test_the_endpoint_is_the_announced_one_else_external_else_internal(said, end
     plan = planned(a_node("a", "10.1.1.1", "10.244.1.0/24", **said))
     assert view(plan.peers) == {made_up_key("a"): ("a", {"10.244.1.0/24", "10.254.1.1/32"}, endpoint)}
     assert reasons(plan, "a") == problems
+
+
+@pytest.mark.parametrize(
+    ("guard", "endpoint", "problems"),
+    [
+        ({}, "10.96.3.3:7838", []),
+        ({"node_cidrs": (ip_network("10.1.0.0/16"),)}, "10.1.1.1:7838", ["bad-endpoint"]),
+        ({"exclude_cidrs": (ip_network("10.96.0.0/12"),)}, "10.1.1.1:7838", ["bad-endpoint"]),
+    ],
+)
+def test_an_endpoint_that_the_flags_rule_out_cannot_displace_a_route(guard, endpoint, problems):
+    nodes = a_node("a", "10.1.1.1", external="10.96.3.3"), a_node("b", "10.1.1.2", endpoint="203.0.113.1")
+    plan = planned(*nodes, routes=(ip_network("10.96.0.0/16"),), **guard)
+    assert (str(plan.peers[made_up_key("a")].endpoint), reasons(plan, "a")) == (endpoint, problems)
+    assert (str(plan.peers[made_up_key("b")].endpoint), reasons(plan, "b")) == ("203.0.113.1:7838", [])
 
 
 @pytest.mark.parametrize(
