@@ -26,6 +26,10 @@ _fresh = itertools.count(40_000)
 
 def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
     laps = {f"kubeletdnat, {backend}": _ours(api, backend, count, samples) for backend in BACKENDS}
+    laps |= {
+        f"kubeletdnat gateway, {backend}": _ours(api, backend, count, samples // 2, "--role", "gateway")
+        for backend in _GOALS
+    }
     theirs = _kubermatic(api, samples // 10)
     kube_proxy.add_services(api, count)
     laps |= {
@@ -61,10 +65,10 @@ def measure(results: Results, api: ApiServer, count: int, samples: int) -> None:
         results.row(name, len(each), ms(medians[name]), ms(p99(each)), wire, first, *leads)
 
 
-def _ours(api: ApiServer, backend: str, count: int, samples: int) -> list[Lap]:
+def _ours(api: ApiServer, backend: str, count: int, samples: int, *flags: str) -> list[Lap]:
     with Lab() as lab:
         pod, _ = make_pod(lab, api)
-        start_sidecar(pod, "--kubeconfig", api.kubeconfig(), "--backend", backend)
+        start_sidecar(pod, "--kubeconfig", api.kubeconfig(), "--backend", backend, *flags)
         laps = []
         with closing(Stopwatch(api, NODES, pod, is_legacy=backend == "iptables-legacy")) as stopwatch:
             for name, internal, external in _moves(count, samples):

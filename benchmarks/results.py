@@ -60,7 +60,7 @@ class Results:
         names = sorted(self.latencies, key=lambda name: -statistics.median(self.latencies[name]))
         medians = [statistics.median(self.latencies[name]) * 1000 for name in names]
         tails = [p99(self.latencies[name]) * 1000 for name in names]
-        figure = Figure(figsize=(8, 3), layout="constrained")
+        figure = Figure(figsize=(8, 3.6), layout="constrained")
         axes = figure.subplots()
         colours = ["#1f6feb" if name.startswith("kubeletdnat") else "#7d8793" for name in names]
         axes.barh(names, medians, color=colours, log=True)

@@ -16,6 +16,10 @@ _IGNORED_SWITCHES = {
     "skip_headers",
     "skip_log_headers",
 }
+_PREFACE = """\
+kubeletdnat-controller is `kubeletdnat run --backend iptables`, with Go's flag syntax: one dash or two, and
+a switch's value as in -log-debug=true. It accepts and ignores -pprof-listen-address and klog's flags.
+"""
 
 
 def translate(arguments: list[str], *, has_backend: bool = False) -> list[str]:
@@ -28,8 +32,11 @@ def translate(arguments: list[str], *, has_backend: bool = False) -> list[str]:
         name, equals, value = word.removeprefix("-").removeprefix("-").partition("=")
         if not word.startswith("-"):
             raise InputError(f"unexpected argument {word!r}; a switch takes its value as -log-debug=true")
-        if name in ("h", "help", "version"):
-            return ["--version"] if name == "version" else ["run", "--help"]
+        if name == "version":
+            return ["--version"]
+        if name in ("h", "help"):
+            print(_PREFACE)
+            return ["run", "--help"]
         if name not in takes_value:
             raise InputError(f"flag provided but not defined: -{name}")
         if not equals:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 from pathlib import Path
 
@@ -190,6 +191,19 @@ def test_a_closed_pipe_or_a_full_disk_is_no_traceback(host):
     assert (result.stdout, result.stderr) == ("*nat\n", "")
     result = host.run("sh", "-c", f"{SCRIPTS / 'kubeletdnat'} render {flags} > /dev/full", check=False)
     assert (result.returncode, result.stderr) == (1, "kubeletdnat: [Errno 28] No space left on device\n")
+
+
+def test_the_controllers_help_gives_its_own_syntax_and_default(host):
+    shown = host.run(SCRIPTS / "kubeletdnat-controller", "-h").stdout
+    assert shown.startswith("kubeletdnat-controller is `kubeletdnat run --backend iptables`")
+    assert "--node-access-network" in shown
+
+
+def test_console_logs_are_one_plain_line_a_record(host):
+    flags = from_file(host, node("a", "10.1.1.11"), node("b\n", "10.2.1.11"))
+    lines = host.kubeletdnat("reconcile", *flags, "--log-format", "console").stderr.splitlines()
+    assert all(re.match(r"\d\d:\d\d:\d\d\.\d{3} (INFO|WARNING) ", line) for line in lines), lines
+    assert any('node="b\\n"  reason="clash"' in line for line in lines), lines
 
 
 def test_help_has_examples_that_parse_and_version_has_the_number(host):

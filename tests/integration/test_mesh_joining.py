@@ -67,6 +67,14 @@ def test_the_name_comes_from_node_name_or_the_host_name_made_valid(mesh):
     assert other.annotations()[KEY] == worker.key
 
 
+def test_a_chosen_port_and_mtu_are_used_and_peers_follow(mesh):
+    replica, worker = mesh.add_replica("replica"), mesh.add_worker("worker")
+    worker.extra_flags += ["--listen-port", "51820", "--mtu", "1300"]
+    mesh.start()
+    assert (worker.wg("show", INTERFACE, "listen-port"), link_of(worker)["mtu"]) == ("51820", 1300)
+    assert replica.peers()[worker.key].endpoint == f"{worker.address}:51820"
+
+
 def test_a_change_of_address_is_announced_again_and_peers_follow(mesh):
     mover, other = mesh.add_worker("mover"), mesh.add_worker("other")
     mesh.start("--endpoint", "auto", "--resync-period", "1h")

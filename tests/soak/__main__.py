@@ -18,7 +18,8 @@ def main() -> int:
     share, extra = divmod(options.faults, len(backends))
     print(f"Seed {options.seed}: {options.faults:,} faults on {', '.join(backends)}", flush=True)
     passed = True
-    # On Ctrl-C the pool ends its workers, and each lab goes with its owner.
+    # On Ctrl-C or SIGTERM the pool ends its workers, and each lab goes with its owner.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     context = multiprocessing.get_context("spawn")
     with context.Pool(
         min(options.jobs, len(backends)), signal.signal, (signal.SIGINT, signal.SIG_IGN)
