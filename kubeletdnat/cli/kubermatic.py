@@ -16,7 +16,8 @@ _IGNORED_SWITCHES = {
     "skip_headers",
     "skip_log_headers",
 }
-_PREFACE = """\
+HELP = ["run", "--help"]
+HELP_PREFACE = """\
 kubeletdnat-controller is `kubeletdnat run --backend iptables`, with Go's flag syntax: one dash or two, and
 a switch's value as in -log-debug=true. It accepts and ignores -pprof-listen-address and klog's flags.
 """
@@ -35,8 +36,7 @@ def translate(arguments: list[str], *, has_backend: bool = False) -> list[str]:
         if name == "version":
             return ["--version"]
         if name in ("h", "help"):
-            print(_PREFACE)
-            return ["run", "--help"]
+            return HELP
         if name not in takes_value:
             raise InputError(f"flag provided but not defined: -{name}")
         if not equals:

@@ -26,8 +26,15 @@ def main() -> NoReturn:
 
 def controller() -> NoReturn:
     """`kubeletdnat-controller`."""
+    _start(_controller_arguments)
+
+
+def _controller_arguments() -> list[str]:
     has_backend = bool(os.environ.get(sources.FLAGS["backend"].variable))
-    _start(lambda: kubermatic.translate(sys.argv[1:], has_backend=has_backend))
+    arguments = kubermatic.translate(sys.argv[1:], has_backend=has_backend)
+    if arguments == kubermatic.HELP:
+        print(kubermatic.HELP_PREFACE)
+    return arguments
 
 
 def _start(arguments: Callable[[], list[str]]) -> NoReturn:

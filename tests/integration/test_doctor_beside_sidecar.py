@@ -27,8 +27,9 @@ def test_flags_are_adopted_and_ours_win(pod, api):
 
 
 def test_the_controllers_flags_and_environment_are_adopted(pod, api):
-    # An older process that only looks like a sidecar.
+    # Older processes that only look like a sidecar.
     pod.spawn("sh", "-c", "sleep 60; exit", "kubeletdnat-controller")
+    pod.spawn("sh", "-c", "sleep 60; exit", "kubeletdnat-controller", "-h")
     flags = f"-kubeconfig={api.kubeconfig()}", "-node-access-network", ACCESS_V4, "-v", "2"
     pod.controller(*flags, env={"KUBELETDNAT_BACKEND": "nftables"}).wait_ready()
     assert doctor(pod).finds_nothing().steps["backend"]["detail"].startswith("nftables")
