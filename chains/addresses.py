@@ -29,6 +29,12 @@ def spell(address: Address) -> str:
     return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
 
 
+def spell_network(network: Network) -> str:
+    """As nft and iptables' conntrack match print one: a single address has no prefix length."""
+    length = "" if network.prefixlen == network.max_prefixlen else f"/{network.prefixlen}"
+    return spell(network.network_address) + length
+
+
 def host_network(address: Address) -> Network:
     """The network that holds this address alone."""
     return IPv4Network(int(address)) if address.version == 4 else IPv6Network(int(address))

@@ -45,9 +45,6 @@ class WriterLock:
         _held.descriptors = ()
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
-    def close(self) -> None:
-        os.close(self._descriptor)
-
     def _try_to_take(self) -> bool:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -94,7 +94,7 @@ class Sync:
         if api != self.network.api:
             self.network.api = api
             self.agenda.ask(Step.ROUTES)
-        self._note(self.plan.protect(api | self.plan.config.protected_endpoints))
+        self._note(self.plan.protect(api))
 
     def _note(self, revision: Revision) -> None:
         if revision.problems:

@@ -5,7 +5,16 @@ import re
 from dataclasses import dataclass, field
 from ipaddress import ip_network
 
-from chains.addresses import ANY_PORT, Address, Destination, Network, parse_address, parse_destination, spell
+from chains.addresses import (
+    ANY_PORT,
+    Address,
+    Destination,
+    Network,
+    parse_address,
+    parse_destination,
+    spell,
+    spell_network,
+)
 from chains.iptables.save import Chains
 from chains.ruleset import RELAY_MARK, Frame
 
@@ -149,7 +158,7 @@ def _relay(frame: Frame, family: int) -> list[str]:
         rules += [f"{to}-i {frame.interface} -j DROP" for to in guarded]
         # That gateway's rules may still translate the address of a node that has gone.
         rules += [
-            f"-i {frame.interface} -m conntrack --ctorigdst {_bare(network)} -j DROP"
+            f"-i {frame.interface} -m conntrack --ctorigdst {spell_network(network)} -j DROP"
             for network in frame.guarded
             if network.version == family
         ]
@@ -167,9 +176,3 @@ def _matches(option: str, networks: tuple[Network, ...], family: int) -> list[st
         for network in networks
         if network.version == family
     ]
-
-
-def _bare(network: Network) -> str:
-    """As the conntrack match prints a network: a single address has no prefix length."""
-    length = "" if network.prefixlen == network.max_prefixlen else f"/{network.prefixlen}"
-    return spell(network.network_address) + length

@@ -11,6 +11,7 @@ import struct
 from chains import nfnetlink
 from chains.addresses import ANY_PORT, Destination
 from chains.errors import KernelError
+from chains.nfnetlink import CREATE, EXCLUSIVE, REQUEST, attribute
 from chains.nftables.script import TABLE, map_name
 from chains.ruleset import Changes
 
@@ -19,32 +20,26 @@ MOST_CHANGES = 500
 
 _NFTABLES, _INET = 10, 1
 _BEGIN, _END, _NEW, _DELETE = 16, 17, _NFTABLES << 8 | 12, _NFTABLES << 8 | 14
-_REQUEST, _EXCLUSIVE, _CREATE = 0x1, 0x200, 0x400
 _NESTED = 0x8000
 # Attributes of a message, of its list of elements, of an element, and of a key or data.
-_TABLE, _MAP, _ELEMENTS = 1, 2, _NESTED | 3
+_MAP, _ELEMENTS = 2, _NESTED | 3
 _ELEMENT = _NESTED | 1
 _KEY, _DATA = _NESTED | 1, _NESTED | 2
 _VALUE = 1
 _HEAD = struct.Struct("=IHH8xBxH")  # length, type and flags; then the family, and a batch's subsystem
-_ATTRIBUTE = struct.Struct("=HH")
-
-
-def _attribute(kind: int, payload: bytes) -> bytes:
-    return _ATTRIBUTE.pack(4 + len(payload), kind) + payload + bytes(-len(payload) % 4)
 
 
 def _key(destination: Destination) -> bytes:
     """Each part of a concatenation is padded to four bytes."""
     port = b"" if destination.port == ANY_PORT else destination.port.to_bytes(2) + b"\0\0"
-    return _attribute(_KEY, _attribute(_VALUE, destination.address.packed + port))
+    return attribute(_KEY, attribute(_VALUE, destination.address.packed + port))
 
 
 _OPENING, _CLOSING = (
-    _HEAD.pack(_HEAD.size, kind, _REQUEST, 0, socket.htons(_NFTABLES)) for kind in (_BEGIN, _END)
+    _HEAD.pack(_HEAD.size, kind, REQUEST, 0, socket.htons(_NFTABLES)) for kind in (_BEGIN, _END)
 )
 _NAMES = {
-    family: _attribute(_TABLE, f"{TABLE}\0".encode()) + _attribute(_MAP, f"{map_name(family)}\0".encode())
+    family: nfnetlink.table_attribute(TABLE) + attribute(_MAP, f"{map_name(family)}\0".encode())
     for family in (4, 6)
 }
 
@@ -55,16 +50,16 @@ def _transaction(changes: Changes) -> bytes:
     for destination, (before, after) in changes.items():
         family, key = destination.address.version, _key(destination)
         if before is not None:
-            old.setdefault(family, []).append(_attribute(_ELEMENT, key))
+            old.setdefault(family, []).append(attribute(_ELEMENT, key))
         if after is not None:
-            data = _attribute(_DATA, _attribute(_VALUE, after.packed))
-            new.setdefault(family, []).append(_attribute(_ELEMENT, key + data))
+            data = attribute(_DATA, attribute(_VALUE, after.packed))
+            new.setdefault(family, []).append(attribute(_ELEMENT, key + data))
     batch = _OPENING
     # Exclusive, for the reason that `script.update` gives.
-    for kind, flags, by_family in ((_DELETE, 0, old), (_NEW, _CREATE | _EXCLUSIVE, new)):
+    for kind, flags, by_family in ((_DELETE, 0, old), (_NEW, CREATE | EXCLUSIVE, new)):
         for version, elements in by_family.items():
-            body = _NAMES[version] + _attribute(_ELEMENTS, b"".join(elements))
-            batch += _HEAD.pack(_HEAD.size + len(body), kind, _REQUEST | flags, _INET, 0) + body
+            body = _NAMES[version] + attribute(_ELEMENTS, b"".join(elements))
+            batch += _HEAD.pack(_HEAD.size + len(body), kind, REQUEST | flags, _INET, 0) + body
     return batch + _CLOSING
 
 

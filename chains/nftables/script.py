@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from chains.addresses import ANY_PORT, Address, Destination, Network, spell
+from chains.addresses import ANY_PORT, Address, Destination, Network, spell, spell_network
 from chains.ruleset import RELAY_MARK, Changes, Frame, Translations
 
 TABLE = "kubeletdnat"
@@ -90,8 +90,7 @@ def _seal(frame: Frame) -> list[str]:
 
 
 def _match(field: str, network: Network) -> str:
-    length = "" if network.prefixlen == network.max_prefixlen else f"/{network.prefixlen}"
-    return f"{_IP[network.version]} {field} {spell(network.network_address)}{length}"
+    return f"{_IP[network.version]} {field} {spell_network(network)}"
 
 
 def _key(destination: Destination) -> str:

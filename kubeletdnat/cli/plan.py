@@ -8,7 +8,7 @@ from kubeletdnat.cli import documents, once
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines, read_cluster
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
-from kubeletdnat.host import routes
+from kubeletdnat.host import forwarding, routes
 from kubeletdnat.observe.explain import Entry, NodeDiff, by_node
 from kubeletdnat.sync import Preview, Sync
 
@@ -58,7 +58,7 @@ def _others(preview: Preview, sync: Sync) -> Iterator[_Other]:
             "remove",
             ", ".join(sorted(map(str, sync.live_peers[key].allowed))) or "one with no prefix",
         )
-    yield from (("sysctls", "change", f"net.{name.replace('/', '.')} = 1") for name in preview.forwarding)
+    yield from (("sysctls", "change", f"{forwarding.dotted(name)} = 1") for name in preview.forwarding)
     yield from (("other backends", "remove", f"our rules in {name}") for name in preview.leftovers)
 
 
@@ -100,9 +100,7 @@ def _lines(sync: Sync, nodes: list[NodeDiff], others: list[_Other]) -> Iterator[
         yield [(heading, "bold")]
         yield from (["  ", _marked(action, text)] for kind, action, text in others if kind == heading)
     remarks = [f"route refused: {conflict}" for conflict in sync.network.refusals] + [
-        f"{name}: {problem.reason}: {problem.detail}"
-        for name, problems in sorted(sync.plan.problems.items())
-        for problem in problems
+        f"{name}: {problem}" for name, problems in sorted(sync.plan.problems.items()) for problem in problems
     ]
     if remarks:
         yield [("problems", "bold")]

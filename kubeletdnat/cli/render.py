@@ -25,14 +25,14 @@ def main(config: Config) -> int:
         )
     snapshot = read_cluster(config)
     plan = Plan(config)
-    plan.protect(snapshot.api | config.protected_endpoints)
+    plan.protect(snapshot.api)
     plan.apply(snapshot.nodes, snapshot.members)
     if config.format == "json":
         print_json(_document(plan))
         return 0
     for name, problems in sorted(plan.problems.items()):
         for problem in problems:
-            print(printable(f"{name}: {problem.reason}: {problem.detail}"), file=sys.stderr)
+            print(printable(f"{name}: {problem}"), file=sys.stderr)
     frame = roles.frame(config)
     if family:
         sys.stdout.write(render_iptables(frame, plan.translations, family, config.max_chain_rules))

@@ -59,7 +59,7 @@ def _row(outcome: Outcome, sync: Sync, preview: Preview, unwritten_peers: set[st
     peer = sync.plan.mesh.peer_named(outcome.node.name) if sync.plan.mesh else None
     needs_peer = bool(sync.plan.mesh) and outcome.node.name != sync.plan.config.node_name
     is_planned = bool(peer) if needs_peer else bool(outcome.translations)
-    faults = [f"{problem.reason}: {problem.detail}" for problem in outcome.problems]
+    faults = map(str, outcome.problems)
     if any(map(preview.rules.affects, outcome.translations)):
         kernel = "its rules are missing from the kernel, or wrong"
     elif outcome.translations and preview.rules.missing:

@@ -31,10 +31,6 @@ class StaleVersionError(ApiError):
     """The server cannot go on from our resource version or continue token."""
 
 
-def is_denied(error: ApiError) -> bool:
-    return error.status in (401, 403)
-
-
 def may_pass(error: ApiError) -> bool:
     """Whether the failure can end without somebody changing the configuration."""
     if isinstance(error, TrustError):

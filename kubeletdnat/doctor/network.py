@@ -45,7 +45,7 @@ def check_forwarding(case: Case) -> Finding:
         remedy = (
             f"A running sidecar turns it on where /proc/sys is writable. Otherwise {forwarding.remedy(*off)}."
         )
-        return broken(f"forwarding is off: net.{off[0].replace('/', '.')} is 0", remedy)
+        return broken(f"forwarding is off: {forwarding.dotted(off[0])} is 0", remedy)
     return ok("on")
 
 

@@ -93,7 +93,7 @@ def _is_cut_off(outcome: Outcome) -> bool:
 
 
 def _explain(outcomes: list[Outcome]) -> tuple[str, str]:
-    lines = [f"{got.node.name}: {got.problems[0].reason}: {got.problems[0].detail}" for got in outcomes]
+    lines = [f"{got.node.name}: {got.problems[0]}" for got in outcomes]
     problem = outcomes[0].problems[0]
     return first_of(lines), _REMEDIES[problem.reason].format(
         node=outcomes[0].node.name, holder=problem.holder

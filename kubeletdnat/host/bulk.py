@@ -5,16 +5,26 @@ import struct
 from collections.abc import Sequence
 
 from chains.addresses import SOCKET_FAMILY, Address
-from chains.nfnetlink import DATAGRAM_BYTES, error_in, messages, refusals
+from chains.nfnetlink import (
+    ATTRIBUTE,
+    CREATE,
+    DATAGRAM_BYTES,
+    DONE,
+    DUMP,
+    ERROR,
+    EXCLUSIVE,
+    REQUEST,
+    attribute,
+    error_in,
+    messages,
+    refusals,
+)
 
 NEW_ROUTE, DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
-_ERROR, _DONE = 2, 3
-_REQUEST, _DUMP, _EXCLUSIVE, _CREATE = 0x1, 0x300, 0x200, 0x400
 _MAIN_TABLE, _SCOPE_LINK, UNICAST = 254, 253, 1
 _DESTINATION, _LINK, _GATEWAY, _METRIC = 1, 4, 5, 6
 # The netlink header's length, type and flags; then family, prefix length, table, protocol, scope and type.
 _HEAD = struct.Struct("=IHH8xBB2xBBBB4x")
-_ATTRIBUTE = struct.Struct("=HH")
 _NUMBER = struct.Struct("=HHI")
 # Should each of them fail, the errors must still fit the socket's buffer.
 _ROUTES_PER_SEND = 100
@@ -32,11 +42,11 @@ class BulkSocket:
     def dump(self, version: int) -> list[bytes]:
         """The main table's routes, undecoded."""
         family = SOCKET_FAMILY[version]
-        self._socket.send(_HEAD.pack(_HEAD.size, _GET_ROUTE, _REQUEST | _DUMP, family, 0, 0, 0, 0, 0))
+        self._socket.send(_HEAD.pack(_HEAD.size, _GET_ROUTE, REQUEST | DUMP, family, 0, 0, 0, 0, 0))
         routes: list[bytes] = []
         while True:
             for kind, message in messages(self._socket.recv(DATAGRAM_BYTES)):
-                if kind in (_DONE, _ERROR):
+                if kind in (DONE, ERROR):
                     if code := error_in(message):
                         raise OSError(code, "route dump")
                     return routes
@@ -46,12 +56,12 @@ class BulkSocket:
 
     def change(self, verb: int, hosts: Sequence[tuple[Address, int]], metric: int, protocol: int) -> set[int]:
         """Add or delete a route to each address through its link. Returns the error numbers."""
-        flags = _REQUEST | (_CREATE | _EXCLUSIVE if verb == NEW_ROUTE else 0)
+        flags = REQUEST | (CREATE | EXCLUSIVE if verb == NEW_ROUTE else 0)
         errors: set[int] = set()
         for start in range(0, len(hosts), _ROUTES_PER_SEND):
             batch = bytearray()
             for address, link in hosts[start : start + _ROUTES_PER_SEND]:
-                body = _ATTRIBUTE.pack(4 + len(packed := address.packed), _DESTINATION) + packed
+                body = attribute(_DESTINATION, address.packed)
                 body += _NUMBER.pack(8, _LINK, link) + _NUMBER.pack(8, _METRIC, metric)
                 route = SOCKET_FAMILY[address.version], address.max_prefixlen, _MAIN_TABLE, protocol
                 batch += _HEAD.pack(_HEAD.size + len(body), verb, flags, *route, _SCOPE_LINK, UNICAST) + body
@@ -65,7 +75,7 @@ def plain_host_route(message: bytes) -> tuple[bytes, int, int, int] | None:
     *_, length, _, protocol, _, kind = _HEAD.unpack_from(message)
     attributes, offset = {}, _HEAD.size
     while offset < len(message):
-        size, name = _ATTRIBUTE.unpack_from(message, offset)
+        size, name = ATTRIBUTE.unpack_from(message, offset)
         attributes[name] = message[offset + 4 : offset + size]
         offset += (size + 3) & ~3
     address = attributes.get(_DESTINATION, b"")

@@ -18,11 +18,16 @@ def switched_off(families: tuple[int, ...], interface: str) -> list[str]:
     return [name for family in families for name in names[family] if _is_off(name)]
 
 
+def dotted(name: str) -> str:
+    """As `sysctl` and a pod's spec spell it."""
+    return f"net.{name.replace('/', '.')}"
+
+
 def remedy(*names: str) -> str:
     # ip_forward sets every interface's switch, and the tunnel does not exist yet when a pod starts.
     if _IP_FORWARD in names:
         names = tuple(name for name in names if not name.startswith("ipv4/conf/"))
-    settings = " and ".join(f"net.{name.replace('/', '.')}=1" for name in names)
+    settings = " and ".join(f"{dotted(name)}=1" for name in names)
     return (
         f"set {settings} in the pod's securityContext.sysctls, from a privileged init container, "
         "or on the host"

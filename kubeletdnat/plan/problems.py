@@ -29,6 +29,9 @@ class Problem(NamedTuple):
     detail: str
     holder: str = ""  # who has what this node wanted
 
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
 
 def quoted(text: str) -> str:
     """Text from a Node, made short and safe to show."""

@@ -48,8 +48,9 @@ class Plan:
                 self.members.pop(name, None)
         return self._revise(self.nodes.apply(nodes), members)
 
-    def protect(self, destinations: frozenset[Destination]) -> Revision:
-        return self._revise(self.nodes.protect(destinations), {})
+    def protect(self, api: frozenset[Destination]) -> Revision:
+        """Never translate where we reach the API server, nor the tunnel's endpoints."""
+        return self._revise(self.nodes.protect(api | self.config.protected_endpoints), {})
 
     def outcome(self, name: str) -> Outcome:
         return self.nodes.outcome(name)._replace(problems=self.problems.get(name, ()))
