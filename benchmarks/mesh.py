@@ -1,7 +1,5 @@
 """A node with a thousand WireGuard peers."""
 
-import base64
-import hashlib
 import statistics
 import time
 from contextlib import closing
@@ -12,6 +10,7 @@ from benchmarks.results import Results, ms
 from benchmarks.stopwatch import BareWatch
 from tests.lab import ApiServer, Lab, node
 from tests.lab.client import NODES
+from tests.lab.mesh import KEY, made_up_key
 
 _CHANGES = 30
 
@@ -58,13 +57,12 @@ def measure(results: Results, api: ApiServer, count: int) -> None:
 
 
 def _member(number: int):
-    key = base64.b64encode(hashlib.sha256(str(number).encode()).digest()).decode()
     cidr = f"10.{128 + number // 256}.{number % 256}.0/24"
     return node(
         f"node-{number}",
         contiguous(number),
         pod_cidrs=cidr,
-        annotations={"kubeletdnat.io/public-key": key},
+        annotations={KEY: made_up_key(number)},
         size=10_000,
     )
 

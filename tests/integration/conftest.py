@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.lab import ACCESS_V4, BACKENDS, ApiServer, Lab, Topology
+from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Lab, Topology
+from tests.lab.mesh import Mesh
 
 
 @pytest.fixture
@@ -62,6 +63,16 @@ def flags(request):
     """The least that the product needs: an access network, and a kubeconfig that can only read Nodes."""
     api = _api_of(request)
     return ["--kubeconfig", str(api.kubeconfig()), "--node-access-network", ACCESS_V4]
+
+
+@pytest.fixture
+def dual(flags):
+    return [*flags, "--node-access-network", ACCESS_V6]
+
+
+@pytest.fixture
+def mesh(lab, api):
+    return Mesh(lab, api)
 
 
 def _api_of(request):

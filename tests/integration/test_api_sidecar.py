@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -69,11 +68,10 @@ def test_run_waits_for_a_late_server_and_outlives_its_restart(private_api, topol
 
     private_api.stop()
     consistently(lambda: answering(pod) == "ab" and sidecar.ready(), 0.5)
-    sidecar.process.signal(signal.SIGSTOP)  # so that it cannot see the changes happen
-    private_api.start()
-    private_api.delete_node("b")
-    topology.add_node("c", C)
-    sidecar.process.signal(signal.SIGCONT)
+    with sidecar.process.paused():  # so that it cannot see the changes happen
+        private_api.start()
+        private_api.delete_node("b")
+        topology.add_node("c", C)
     eventually(lambda: answering(pod), PATIENCE, equals="ac")
 
 

@@ -1,24 +1,14 @@
 """A connect that began under the wrong rules succeeds on a retransmit, and no stream pays for that."""
 
-import select
-import socket
-
-from tests.lab import Stream, eventually, find
+from tests.integration.connects import begin_connect, who_answers
+from tests.lab import eventually, find
 
 
-def begin_connect(host, address):
+def begin_tracked(host, address):
     """Returns once the kernel tracks it, unanswered."""
-    connection = host.socket(socket.AF_INET)
-    connection.setblocking(False)
-    connection.connect_ex((address, 10250))
+    connection = begin_connect(host, address)
     assert "UNREPLIED" in host.sh(f"conntrack -L -d {address} -p tcp --sport {connection.getsockname()[1]}")
     return connection
-
-
-def who_answers(connection):
-    assert select.select([], [connection], [], 40)[1], "it still hangs"
-    with Stream(connection) as stream:
-        return stream.answer.name
 
 
 def test_a_connect_just_ahead_of_its_rule_succeeds_and_streams_live_on(topology, pod, api, flags, backend):
@@ -26,11 +16,11 @@ def test_a_connect_just_ahead_of_its_rule_succeeds_and_streams_live_on(topology,
     topology.add_node("old", internal="10.1.1.11", external="192.0.2.101")
     sidecar = pod.sidecar(*flags, "--backend", backend).wait_ready()
     stream = pod.stream("192.0.2.101")
-    early, bystander = begin_connect(pod, "10.1.1.12"), begin_connect(pod, "203.0.113.7")
+    early, bystander = begin_tracked(pod, "10.1.1.12"), begin_tracked(pod, "203.0.113.7")
 
     api.set_addresses("old", internal="10.1.1.99", external="192.0.2.101")  # the stream's rule changes too
     topology.add_node("new", internal="10.1.1.12")
-    assert who_answers(early) == "new"
+    assert who_answers(early, 40) == "new"
     assert stream.echoes(100_000)
     assert sidecar.metrics()["kubeletdnat_conntrack_deletions_total"] == 1
     bystander.close()
@@ -40,9 +30,9 @@ def test_a_connect_that_missed_the_masquerade_succeeds_once_that_is_repaired(top
     topology.add_node("worker", internal="10.1.1.11")
     pod.kubeletdnat("reconcile", *flags)
     pod.nft("flush chain inet kubeletdnat hide\n")
-    hanging = begin_connect(pod, "10.1.1.11")
+    hanging = begin_tracked(pod, "10.1.1.11")
     pod.kubeletdnat("reconcile", *flags)
-    assert who_answers(hanging) == "worker"
+    assert who_answers(hanging, 40) == "worker"
 
 
 def test_after_a_failed_write_the_newest_state_lands_with_no_further_event(topology, pod, api, flags):
@@ -51,7 +41,7 @@ def test_after_a_failed_write_the_newest_state_lands_with_no_further_event(topol
     pod.shim("iptables-nft-restore", f'[ -e {broken} ] && exit 4\nexec {find("iptables-nft-restore")} "$@"')
     topology.add_node("stays", internal="10.1.1.10")
     sidecar = pod.sidecar(*flags, "--backend", "iptables-nft", "--resync-period", "1h").wait_ready()
-    early = begin_connect(pod, "10.1.1.11")
+    early = begin_tracked(pod, "10.1.1.11")
 
     broken.touch()
     topology.add_node("first", internal="10.1.1.11")
@@ -62,7 +52,7 @@ def test_after_a_failed_write_the_newest_state_lands_with_no_further_event(topol
     assert sidecar.ready()
 
     broken.unlink()
-    assert who_answers(early) == "first"
+    assert who_answers(early, 40) == "first"
     assert pod.ask("10.1.1.12") == "second"
     assert len(sidecar.logs(level="error")) == 1
     assert sidecar.metrics()["kubeletdnat_drift_repairs_total"] == 0
@@ -72,9 +62,9 @@ def test_a_connect_that_left_by_the_wrong_way_succeeds_once_the_routes_are_back(
     topology.silence_seed()
     topology.add_node("worker", internal="10.1.1.11")
     pod.kubeletdnat("reconcile", *flags, "--no-routes")
-    hanging = begin_connect(pod, "10.1.1.11")
+    hanging = begin_tracked(pod, "10.1.1.11")
     pod.kubeletdnat("reconcile", *flags)
-    assert who_answers(hanging) == "worker"
+    assert who_answers(hanging, 40) == "worker"
 
 
 def test_a_write_that_commits_and_then_fails_still_cleans_up(topology, pod, flags):
@@ -82,8 +72,8 @@ def test_a_write_that_commits_and_then_fails_still_cleans_up(topology, pod, flag
     once = pod.directory / "once"
     pod.shim("iptables-nft-restore", f'{find("iptables-nft-restore")} "$@"; ! rm {once}')
     pod.sidecar(*flags, "--backend", "iptables-nft", "--resync-period", "1h").wait_ready()
-    early = begin_connect(pod, "10.1.1.11")
+    early = begin_tracked(pod, "10.1.1.11")
     once.touch()
     topology.add_node("worker", internal="10.1.1.11")
-    assert who_answers(early) == "worker"
+    assert who_answers(early, 40) == "worker"
     assert not once.exists()

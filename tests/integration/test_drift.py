@@ -1,7 +1,5 @@
 """What others break is repaired and counted, and what they do elsewhere costs us nothing."""
 
-import signal
-
 import pytest
 
 from tests.lab import consistently, eventually, find, node
@@ -131,7 +129,6 @@ def test_damage_among_announcements_that_overflow_is_still_found(topology, pod, 
     sidecar = start(pod, flags, "nftables")
     flood = ", ".join(f"10.9.{n >> 8}.{n & 255}" for n in range(60_000))
     theirs = f"table ip theirs {{ set s {{ type ipv4_addr; elements = {{ {flood} }}; }}; }}"
-    sidecar.process.signal(signal.SIGSTOP)
-    pod.nft(f"{theirs}\nflush map {TABLE} dnat4\n")
-    sidecar.process.signal(signal.SIGCONT)
+    with sidecar.process.paused():
+        pod.nft(f"{theirs}\nflush map {TABLE} dnat4\n")
     eventually(lambda: pod.ask("10.1.1.11"), equals="worker")

@@ -8,17 +8,13 @@ from ipaddress import ip_address
 
 import pytest
 
-from tests.lab import ACCESS_V4, ACCESS_V6, Answer, Kubermatic, Stream, consistently, eventually, link
+from tests.integration.connects import begin_connect, who_answers
+from tests.lab import ACCESS_V4, ACCESS_V6, Answer, Kubermatic, consistently, eventually, link
 from tests.lab.addresses import GATEWAY, TUNNEL_POD
 
 WORKER = ("10.1.1.11", "2001:db8::11")
 WORKER_ACCESS = ("10.254.1.11", "fd00:254::11")
 FIN, SYN, RST, ACK = 1, 2, 4, 16
-
-
-@pytest.fixture
-def dual(flags):
-    return [*flags, "--node-access-network", ACCESS_V6]
 
 
 @pytest.fixture
@@ -131,19 +127,6 @@ def test_an_access_address_without_a_node_is_not_forwarded(topology, dual, start
     eventually(forwarded, equals=send())
 
 
-def begin_connect(pod, address):
-    connection = pod.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    connection.setblocking(False)
-    connection.connect_ex((address, 10250))
-    return connection
-
-
-def finish_connect(connection):
-    assert select.select([], [connection], [], 60)[1]
-    with Stream(connection) as stream:
-        return stream.answer.name
-
-
 def test_a_connect_just_ahead_of_its_rule_succeeds_on_a_retransmit(topology, start, backend):
     pod, arrived = topology.control_plane, counter(topology.gateway)
 
@@ -155,13 +138,13 @@ def test_a_connect_just_ahead_of_its_rule_succeeds_on_a_retransmit(topology, sta
     eventually(lambda: arrived() >= 3)
     assert not select.select([], early, [], 0)[1]
     gateway = start("--backend", backend)
-    assert [finish_connect(connection) for connection in early] == ["worker", "worker", "inside"]
+    assert [who_answers(connection, 60) for connection in early] == ["worker", "worker", "inside"]
 
     with gateway.process.paused():
         topology.add_node("late", internal=["10.1.1.12", "2001:db8::12"])
         early = [begin_connect(pod, address) for address in ("10.254.1.12", "fd00:254::12")]
         assert not select.select([], early, [], 0.2)[1]
-    assert [finish_connect(connection) for connection in early] == ["late"] * 2
+    assert [who_answers(connection, 60) for connection in early] == ["late"] * 2
 
 
 def test_forwarding_is_turned_back_on(topology, start):

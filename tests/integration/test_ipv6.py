@@ -11,11 +11,6 @@ from tests.lab import ACCESS_V6, Answer, Switch, eventually, node
 from tests.lab.addresses import GATEWAY
 
 
-@pytest.fixture
-def dual(flags):
-    return [*flags, "--node-access-network", ACCESS_V6]
-
-
 def node_routes(pod):
     """The single addresses that we route, which `ip` prints with no prefix length."""
     routes = json.loads(pod.run("ip", "-6", "-json", "route", "show", "proto", 107).stdout)

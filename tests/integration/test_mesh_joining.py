@@ -6,12 +6,7 @@ import stat
 import pytest
 
 from tests.lab import consistently, eventually
-from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, KEY_FILE, PATIENCE, Mesh, made_up_key
-
-
-@pytest.fixture
-def mesh(lab, api):
-    return Mesh(lab, api)
+from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, KEY_FILE, PATIENCE, made_up_key
 
 
 def link_of(machine):

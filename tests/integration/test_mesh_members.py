@@ -4,18 +4,11 @@ import json
 import re
 from ipaddress import ip_address, ip_network
 
-import pytest
-
 from tests.lab import consistently, eventually
 from tests.lab.mesh import INTERFACE, KEY, LEASES, PATIENCE, Mesh, made_up_key
 
 TTL = 6
 BRIEF = ("--member-ttl", f"{TTL}s")
-
-
-@pytest.fixture
-def mesh(lab, api):
-    return Mesh(lab, api)
 
 
 def test_the_lease_is_a_stored_format(lab, api):

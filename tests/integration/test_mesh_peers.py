@@ -3,16 +3,9 @@
 import json
 import socket
 
-import pytest
-
 from tests.lab import access_address, eventually, node
 from tests.lab.capture import Capture
-from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, PATIENCE, Mesh, made_up_key
-
-
-@pytest.fixture
-def mesh(lab, api):
-    return Mesh(lab, api)
+from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, PATIENCE, made_up_key
 
 
 def prefixes(worker):

@@ -1,12 +1,10 @@
 """Routes follow the tunnel, never replace another's, and never cut a lifeline."""
 
-import select
-import socket
-
 import pytest
 
+from tests.integration.connects import begin_connect, who_answers
 from tests.integration.files import fleet, from_file
-from tests.lab import ACCESS_V4, Stream, Topology, eventually, node
+from tests.lab import ACCESS_V4, Topology, eventually, node
 from tests.lab.addresses import API_SERVER, SEED
 
 GUARD = f"unreachable {ACCESS_V4} metric 1000001"
@@ -31,14 +29,9 @@ def test_routes_follow_a_tunnel_that_is_late_flaps_and_is_made_again(lab, api, f
         eventually(is_up, equals=0)
         assert our_routes(pod) == [GUARD]
         assert sidecar.ready()
-        waiting = pod.socket(socket.AF_INET)
-        waiting.setblocking(False)
-        waiting.connect_ex(("10.1.1.11", 10250))
-
+        waiting = begin_connect(pod, "10.1.1.11")
         come()
-        assert select.select([], [waiting], [], 30)[1]
-        with Stream(waiting) as stream:
-            assert stream.answer.name == "worker"
+        assert who_answers(waiting, 30) == "worker"
         assert (our_routes(pod), is_up()) == ([TUNNEL, GUARD], 1)
         go()
     assert topology.leaked() == 0

@@ -15,8 +15,6 @@ from .programs import CHECKOUT, LabError, find
 
 MANIFESTS = CHECKOUT / "manifests"
 NAMESPACE = "kubeletdnat"
-RBAC_KINDS = ("Namespace", "ServiceAccount", "ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding")
-POLICY_KINDS = ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
 
 
 def build(path: str | Path) -> list[Object]:

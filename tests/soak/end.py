@@ -1,6 +1,5 @@
 """One end of the tunnel: its host, the controller that runs there, and what its kernel should hold."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,9 +51,6 @@ class End:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         process = self.sidecar.process
-        process.signal(signal.SIGSTOP)
-        try:
+        with process.paused():
             eventually(lambda: "State:\tT" in Path(f"/proc/{process.pid}/status").read_text(), DEADLINE)
             yield
-        finally:
-            process.signal(signal.SIGCONT)
