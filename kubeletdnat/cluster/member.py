@@ -18,6 +18,14 @@ ADDRESSES_ANNOTATION = "kubeletdnat.io/addresses"
 LEAVING_ANNOTATION = "kubeletdnat.io/leaving"
 GATEWAY_ANNOTATION = "kubeletdnat.io/gateway-in-use"
 FAILOVERS_ANNOTATION = "kubeletdnat.io/failovers"
+HEARS_ANNOTATION = "kubeletdnat.io/hears"
+WAITING_ANNOTATION = "kubeletdnat.io/waiting"
+TROUBLE_ANNOTATION = "kubeletdnat.io/trouble"
+ASKS_ANNOTATION = "kubeletdnat.io/asks"
+MAPS_ANNOTATION = "kubeletdnat.io/maps"
+SETTINGS_ANNOTATION = "kubeletdnat.io/settings"
+# Of a list in a report, and of its text.
+MOST_LISTED, LONGEST_TROUBLE = 64, 400
 # A member has one in each family. With no limit, one Lease could claim the whole member network.
 _MOST_ADDRESSES = 4
 
@@ -28,13 +36,23 @@ class Report(msgspec.Struct, frozen=True):
     is_leaving: bool = False  # a gateway asks replicas to move
     gateway: str = ""  # the public key of the one that a replica uses, if that answers
     failovers: int = 0
+    hears: tuple[str, ...] = ()  # the public keys of the peers that answer it through the tunnel
+    is_waiting: bool = False  # it has no tunnel yet, and asks those that have one to say so
+    trouble: str = ""  # why one of its steps fails
+    asks: tuple[str, ...] = ()  # a replica wants to know where these access addresses lead
+    maps: tuple[str, ...] = ()  # a gateway's answers, each as ACCESS=TARGET
 
     def annotations(self) -> dict[str, str]:
         """An empty value stands for no annotation."""
         return {
-            LEAVING_ANNOTATION: "true" * self.is_leaving,
+            LEAVING_ANNOTATION: "true" if self.is_leaving else "",
             GATEWAY_ANNOTATION: self.gateway,
             FAILOVERS_ANNOTATION: str(self.failovers or ""),
+            HEARS_ANNOTATION: ",".join(self.hears[:MOST_LISTED]),
+            WAITING_ANNOTATION: "true" if self.is_waiting else "",
+            TROUBLE_ANNOTATION: self.trouble[:LONGEST_TROUBLE],
+            ASKS_ANNOTATION: ",".join(self.asks[:MOST_LISTED]),
+            MAPS_ANNOTATION: ",".join(self.maps[:MOST_LISTED]),
         }
 
 
@@ -49,6 +67,7 @@ class Member(msgspec.Struct, frozen=True):
     version: str = ""  # each renewal changes it
     holder: str = ""  # its host's name, which in a pod is the pod's
     report: Report = Report()
+    settings: str = ""  # those that both ends must share, as unchecked text. Version 0.1 announces none
 
 
 class Gateway(Member, frozen=True):
@@ -100,8 +119,18 @@ def decode_member(raw: bytes | memoryview | msgspec.Raw, kind: type[Member] = Me
         version=metadata.resource_version,
         holder=(spec.holder_identity or "")[:253],
         report=Report(
-            notes.get(LEAVING_ANNOTATION) == "true",
-            notes.get(GATEWAY_ANNOTATION, ""),
-            int(failovers) if failovers.isdecimal() else 0,
+            is_leaving=notes.get(LEAVING_ANNOTATION) == "true",
+            gateway=notes.get(GATEWAY_ANNOTATION, ""),
+            failovers=int(failovers) if failovers.isdecimal() else 0,
+            hears=_listed(notes.get(HEARS_ANNOTATION, "")),
+            is_waiting=notes.get(WAITING_ANNOTATION) == "true",
+            trouble=notes.get(TROUBLE_ANNOTATION, "")[:LONGEST_TROUBLE],
+            asks=_listed(notes.get(ASKS_ANNOTATION, "")),
+            maps=_listed(notes.get(MAPS_ANNOTATION, "")),
         ),
+        settings=notes.get(SETTINGS_ANNOTATION, ""),
     )
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, text.split(",", MOST_LISTED)[:MOST_LISTED]))

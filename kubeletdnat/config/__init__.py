@@ -251,6 +251,11 @@ class Config:
         endpoints = (Exemption(host_network(address), port) for address, port in self.tunnel_endpoints)
         return tuple(dict.fromkeys((*remote.ALWAYS_LOCAL, *endpoints, *self.keep_local)))
 
+    @cached_property
+    def shared_settings(self) -> str:
+        """What both ends of the tunnel must agree on, as an announcement carries it."""
+        return f"--node-access-network={','.join(map(str, self.access_networks))}"
+
     def check(self) -> None:
         """Refuse flags that are each valid, but not together."""
         if not self.access_networks:

@@ -54,7 +54,7 @@ class Sources:
         """What we check and announce depends on the last round."""
         if self._mesh and self._checker and status.is_programmed:
             self._checker.follow(status.gateways.known)
-            self._mesh.report(status.gateways.report, can_forward=Step.FORWARDING not in status.failures)
+            self._mesh.report(status.report, can_forward=Step.FORWARDING not in status.failures)
 
     def poll(self, observations: Observations) -> Observations:
         """Adds what has no thread to deliver it."""

@@ -186,6 +186,7 @@ class Round:
         desired, failures = self.desired, dict(self._failures)
         sound = len(desired.nodes) - sum(desired.first_problems.values())
         pending = min(sound, self._count_pending(outcomes)) if failures.keys() & _PROGRAM_NODES else 0
+        gateways = desired.gateways._replace(in_use=self._kernel.peers.gateway)
         return self.status._replace(
             network=self._kernel.routes.network,
             refusals=desired.routing.refusals,
@@ -196,7 +197,8 @@ class Round:
             nodes={**desired.first_problems, "pending": pending, "programmed": sound - pending},
             peers=len(desired.peers),
             live_peers=self._kernel.peers.live,
-            gateways=desired.gateways._replace(in_use=self._kernel.peers.gateway),
+            gateways=gateways,
+            report=gateways.report,
             why_unreached=desired.why_unreached,
         )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from chains.addresses import Destination
 from chains.ruleset import Difference
+from kubeletdnat.cluster.member import Report
 from kubeletdnat.host import sysctls
 from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan.desired import NodePlan
@@ -57,6 +58,7 @@ class Status(NamedTuple):
     live_peers: Mapping[str, LivePeer] = {}  # as last read
     gateways: Gateways = Gateways()  # with the one that the kernel has in use
     why_unreached: str = ""
+    report: Report = Report()  # the plan's part of what we announce
     round_trips: Mapping[str, float] = {}  # only from `inspect`: to each gateway that answers, by key
     drift: Drift = Drift([], RouteDiff([], []), Difference(), PeerDiff([], []), [], [])  # only from `inspect`
     captured: tuple[Destination, ...] = ()  # likewise: open connections that a remote network would take

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from chains.addresses import Address, Destination, parse_address, split_host_port
 from kubeletdnat.cluster import watch
-from kubeletdnat.cluster.member import ADDRESSES_ANNOTATION, Member, Report, leases
+from kubeletdnat.cluster.member import ADDRESSES_ANNOTATION, SETTINGS_ANNOTATION, Member, Report, leases
 from kubeletdnat.cluster.node import ENDPOINT_ANNOTATION, KEY_ANNOTATION, PORT_ANNOTATION, Announcement, Node
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError
@@ -114,11 +114,9 @@ class Announcer:
     def _lease(
         self, offset: int, announcement: Announcement, report: Report, version: str
     ) -> dict[str, object]:
-        notes = {
-            name: value
-            for name, value in (_annotations(announcement) | report.annotations()).items()
-            if value
-        }
+        every = _annotations(announcement) | report.annotations()
+        every[SETTINGS_ANNOTATION] = self._config.shared_settings
+        notes = {name: value for name, value in every.items() if value}
         return {
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
