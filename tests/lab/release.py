@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -73,7 +74,7 @@ def unpack(repository: Path, folder: Path, version: str = OLD) -> None:
 @cache
 def _unpacked(version: str) -> Path:
     # One for each virtual environment, since its entry points name the interpreter.
-    folder = CHECKOUT / ".lab" / f"release-{COMMITS[version]}{Path(sys.prefix).name}"
+    folder = (CHECKOUT / ".lab").resolve() / f"release-{COMMITS[version]}-{zlib.crc32(sys.prefix.encode()):x}"
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
