@@ -48,7 +48,7 @@ spec:
           kubectl.kubernetes.io/default-container: kube-apiserver
       additionalContainers:
         - name: kubeletdnat
-          image: registry.example/kubeletdnat:0.1.0 # Edit
+          image: registry.example/kubeletdnat:0.2.0 # Edit
           args: [run, --kubeconfig=/etc/kubeletdnat/kubeconfig]
           env:
             # Edit: the address or name of the Service kubeletdnat-wireguard, as the hosted cluster reaches it.

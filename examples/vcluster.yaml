@@ -19,7 +19,7 @@ controlPlane:
         kubeletdnat.io/run: "true"
     sidecarContainers:
       - name: kubeletdnat
-        image: registry.example/kubeletdnat:0.1.0 # Edit
+        image: registry.example/kubeletdnat:0.2.0 # Edit
         args: [run, --kubeconfig=/etc/kubeletdnat/kubeconfig]
         env:
           # Edit: the address or name of the Service kubeletdnat-wireguard, as the hosted cluster reaches it.

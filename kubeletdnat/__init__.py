@@ -3,4 +3,4 @@
 To know the program, read `cluster.node`, `plan.mapping`, `sync.round` and `controller.loop`, in that order.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -17,7 +17,7 @@ from tests.lab.two_clusters import SEED_NAMESPACE, TwoClusters
 pytestmark = [pytest.mark.kubelet, pytest.mark.online, pytest.mark.timeout(1200)]
 
 BOTH = {"exec", "webhook"}
-OLD, NEW = (f"registry.example/kubeletdnat:{tag}" for tag in ("0.1.0", "0.2.0"))
+OLD, NEW = (f"registry.example/kubeletdnat:{tag}" for tag in ("0.2.0", "0.3.0"))
 
 
 @pytest.fixture(scope="module")

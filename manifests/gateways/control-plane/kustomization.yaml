@@ -16,7 +16,7 @@ replicas:
 images:
   - name: kubeletdnat
     newName: registry.example/kubeletdnat
-    newTag: 0.1.0
+    newTag: 0.2.0
   - name: kube-apiserver
     newName: registry.example/kube-apiserver
     newTag: v1.34.1

@@ -19,7 +19,7 @@ namespace: kubeletdnat
 images:
   - name: kubeletdnat
     newName: registry.example/kubeletdnat
-    newTag: 0.1.0
+    newTag: 0.2.0
 configMapGenerator:
   - name: kubeletdnat
     literals:

@@ -9,4 +9,4 @@ namespace: kubeletdnat
 images:
   - name: kubeletdnat
     newName: registry.example/kubeletdnat
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -16,7 +16,7 @@ namespace: kubeletdnat
 images:
   - name: kubeletdnat
     newName: registry.example/kubeletdnat
-    newTag: 0.1.0
+    newTag: 0.2.0
   # Our image has OpenVPN too.
   - name: openvpn
     newName: registry.example/openvpn
