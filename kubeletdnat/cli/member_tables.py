@@ -41,7 +41,7 @@ def document(seen: Inspection) -> dict[str, object]:
             for gateway in gateways.known
         ],
         "failovers": leases.failovers,
-        "whyUnreached": status.why_unreached or None,
+        "whyUnreached": status.why_unreached and str(status.why_unreached),
     }
 
 

@@ -79,9 +79,10 @@ def main(config: Config) -> int:
 
 def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Row:
     config = desired.config
-    is_relayed = desired.has_gateway and not planned.peer
+    is_relayed = not planned.peer and (desired.has_gateway or desired.expects_gateways)
     if is_relayed and not (desired.frame.inbound or fault):
-        fault = _NO_GATEWAY * any(not members.is_carried(host_network(to), status) for to in planned.access)
+        is_carried = all(members.is_carried(host_network(to), status) for to in planned.access)
+        fault = "" if is_carried else _NO_GATEWAY
     needs_peer = config.wireguard and planned.node.name != config.node_name and not is_relayed
     if needs_peer and not (planned.peer or planned.problems):
         fault = "it has no agent, and is left to the gateways"

@@ -68,7 +68,7 @@ class Config:
     # Mapping
     role: Role = _flag(
         "--role ROLE", lambda text: ROLES[values.one_of(*ROLES)(text)], CONTROL_PLANE,
-        "control-plane, gateway, or node (in the mesh); default: control-plane")
+        "control-plane, gateway, or node (an agent on each); default: control-plane")
     access_networks: tuple[Network, ...] = _flag(
         "--node-access-network CIDR...", values.network, (),
         "the network that nodes are mapped into, one for each address family; required")
@@ -136,9 +136,9 @@ class Config:
 
     # The mesh
     wireguard: bool = _flag(
-        "--wireguard", values.boolean, False, "be the tunnel too, with WireGuard gateways or a mesh of nodes")
+        "--wireguard", values.boolean, False, "be the tunnel too, by gateways or by an agent on each node")
     cluster_cidrs: tuple[Network, ...] = _flag(
-        "--cluster-cidr CIDR...", values.network, (), "the pod network, which is routed into the mesh")
+        "--cluster-cidr CIDR...", values.network, (), "the pod network, which is routed into the tunnel")
     node_name: str | None = _flag(
         "--node-name NAME", values.object_name, None, "our own Node; default: NODE_NAME, then the host name")
     pod_cidrs: tuple[Network, ...] = _flag(
@@ -153,7 +153,7 @@ class Config:
         "--listen-port PORT", values.port, 7838, "WireGuard's UDP port; default: 7838")
     mtu: int = _flag(
         "--mtu BYTES", values.mtu, 0,
-        "of the mesh interface; default: 80 less than the default route's, at most 1420")
+        "of the WireGuard interface; default: 80 less than the default route's, at most 1420")
     member_networks: tuple[Network, ...] = _flag(
         "--member-network CIDR...", values.network, (),
         "where replicas and gateways take tunnel addresses; default: 198.19.0.0/16, fd6b:646e:6174::/64")

@@ -18,7 +18,7 @@ _HEADINGS = {
     "role": "mapping",
     "remote_networks": "remote networks",
     "backend": "the kernel",
-    "wireguard": "the mesh",
+    "wireguard": "WireGuard",
     "metrics_address": "metrics and logs",
 }
 

@@ -64,11 +64,13 @@ def _checks(
 ) -> dict[str, Callable[[Evidence], Finding]]:
     frame = evidence.frame if evidence else fixed.frame(config)
     meets_translations = evidence and evidence.translations
-    has_gateways = evidence and evidence.desired.gateways.known
-    has_agents = not config.role.relays and not (
-        evidence and has_gateways and not any(planned.peer for planned in evidence.nodes)
+    if evidence:
+        expects_gateways = evidence.desired.expects_gateways
+    else:
+        expects_gateways = config.wireguard and config.role.dials and bool(config.remote_networks)
+    has_agents = not (config.role.relays or expects_gateways) or (
+        evidence and any(planned.peer for planned in evidence.nodes)
     )
-    wants_gateways = config.wireguard and config.role.dials and config.remote_networks
     is_about_nodes = bool(subject.node) or not subject.is_a_target
     steps = (
         ("target", targets.check_target, subject.is_a_target),
@@ -89,7 +91,7 @@ def _checks(
         ("routes", routing.check_routes, True),
         ("overlap", routing.check_overlap, not config.role.relays),
         ("peer", reach.check_peers, config.wireguard and has_agents),
-        ("gateways", gateways.check_gateways, has_gateways or wants_gateways),
+        ("gateways", gateways.check_gateways, expects_gateways),
         ("replicas", gateways.check_replicas, config.wireguard and config.role.relays),
         ("connect", reach.check_connect if is_about_nodes else targets.check_connect, True),
         ("services", targets.check_services, subject.question is None and not config.role.has_node),

@@ -4,9 +4,10 @@ from chains.addresses import is_within
 from kubeletdnat.doctor import members, reach
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
-from kubeletdnat.doctor.members import NO_AFFINITY, Replica, named
+from kubeletdnat.doctor.members import Replica, named
 from kubeletdnat.plan.gateways import GatewayPeer
 from kubeletdnat.plan.topology import GATEWAY_PREFIX
+from kubeletdnat.plan.unreached import NO_AFFINITY
 
 _ANNOUNCE = "The sidecar writes one by itself: check that it runs with these flags, and read its log."
 _SAME_FLAGS = "Give every member the same --member-network. Delete a Lease that nobody renews."
@@ -17,7 +18,7 @@ def check_gateways(evidence: Evidence) -> Finding:
     if not evidence.leases.are_listed:
         return skipped("needs the Leases")
     found = _without_a_way(evidence)
-    if found and not _needs_a_gateway(evidence):
+    if found and found.state == State.BROKEN and not _needs_a_gateway(evidence):
         return Finding(State.WARNING, f"{found.detail}; these connections need none", found.remedy)
     return found or _describe(evidence)
 
@@ -39,8 +40,9 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
     if not known:
         if unusable := _problems(evidence, GATEWAY_PREFIX):
             return broken(f"no gateway can be used: {first_of(unusable)}", _SAME_FLAGS)
-        cause, _, remedy = desired.why_unreached.partition("; ")
-        return broken(cause, _sentence(remedy))
+        if not (why := desired.why_unreached):
+            return skipped("there is no node for a gateway to run on")
+        return broken(why.detail, _sentence(why.remedy))
     if not evidence.leases.own:
         return broken("this replica has no Lease, so no gateway knows of it", _ANNOUNCE)
     if not (in_use := known.get(gateways.in_use or "")):
@@ -58,8 +60,9 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
         return broken(f"{_name(in_use)} is in use and silent, while {_name(spare[0])} answers", RESTORE)
     was_found = any(live[key].handshake for key in known if key in live)
     what = "no gateway answers any more" if was_found else "no gateway has found this replica"
-    cause, _, remedy = desired.why_unreached.partition("; ")
-    return broken(f"{what}; the likely cause: {cause}", _sentence(remedy))
+    if not (why := desired.why_unreached):
+        return broken(what, "Run doctor again.")
+    return broken(f"{what}; the likely cause: {why.detail}", _sentence(why.remedy))
 
 
 def _describe(evidence: Evidence) -> Finding:

@@ -13,8 +13,6 @@ from kubeletdnat.plan.topology import NOWHERE, Peer
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard import wg
 
-NO_AFFINITY = "turn off client-address affinity (sessionAffinity: None), and set publishNotReadyAddresses"
-
 
 class Leases(NamedTuple):
     """What the plan has no use for."""

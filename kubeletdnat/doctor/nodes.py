@@ -108,12 +108,7 @@ def has_a_way(planned: NodePlan) -> bool:
 
 def lacks_pod_cidr(planned: NodePlan, desired: Desired) -> bool:
     """A gateway carries all of --cluster-cidr."""
-    config = desired.config
-    return (
-        config.wireguard
-        and bool(config.cluster_cidrs)
-        and not (planned.node.pod_cidrs or desired.has_gateway)
-    )
+    return desired.needs_agents and bool(desired.config.cluster_cidrs) and not planned.node.pod_cidrs
 
 
 def _explain(nodes: list[NodePlan]) -> tuple[str, str]:

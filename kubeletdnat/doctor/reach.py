@@ -10,6 +10,7 @@ from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.gateways import carried
 from kubeletdnat.plan.longest_prefix import Prefixes
 from kubeletdnat.plan.topology import MEMBER_PREFIX
+from kubeletdnat.plan.unreached import NO_AFFINITY
 from kubeletdnat.wireguard import wg
 
 WRONG_PATH = (
@@ -52,7 +53,7 @@ def check_peers(evidence: Evidence) -> Finding:
             first_of(silent),
             "Check that its agent runs, and that UDP reaches that endpoint or ours. "
             "If both sides are behind NAT, one needs a forwarded port and --endpoint."
-            + f" If it finds only other replicas behind {shared}, {members.NO_AFFINITY}."
+            + f" If it finds only other replicas behind {shared}, {NO_AFFINITY}."
             * bool(shared),
         )
     oldest = now - min(live[peer.key].handshake for peer in peers)
@@ -71,7 +72,7 @@ def _passed_over(evidence: Evidence, detail: str) -> Finding | None:
     detail += f"; {newest} has gone, or the balancer at {newest.endpoint} has client-address affinity"
     if any(replica.lease.created > newest.lease.created for replica in found):
         return ok(detail)
-    return warning(detail, f"If that pod runs, {members.NO_AFFINITY}.")
+    return warning(detail, f"If that pod runs, {NO_AFFINITY}.")
 
 
 def stolen(evidence: Evidence) -> list[str]:

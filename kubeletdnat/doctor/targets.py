@@ -161,7 +161,7 @@ def _no_way(evidence: Evidence, target: Target, state: State) -> Finding:
         networks.setdefault(*_network_for(evidence, each))
     flags = " ".join(f"--remote-network {network}" for network in networks)
     remedy = f"Add `{flags}` at both ends.{''.join(networks.values())}"
-    if config.wireguard and not (config.remote_networks or evidence.desired.has_gateway):
+    if evidence.desired.needs_agents:
         remedy += " That needs a gateway. The mesh itself reaches pods, with --cluster-cidr."
     if target.part == Part.CLUSTER_IP:
         remedy += (

@@ -13,6 +13,7 @@ from kubeletdnat.plan.mapping import Addressing
 from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.routes import Routing
 from kubeletdnat.plan.topology import Peer
+from kubeletdnat.plan.unreached import Unreached
 
 
 class NodePlan(NamedTuple):
@@ -65,9 +66,15 @@ class Desired(NamedTuple):
     has_joined: bool  # false in a mesh, while the cluster does not know us
     may_begin: bool  # a gateway writes its rules first, and joins afterwards
     replicas: Mapping[str, Member]  # by their name as a peer
-    why_unreached: str  # on a replica that no gateway answers
+    needs_agents: bool  # the nodes are reached by the mesh, and not by gateways
+    why_unreached: Unreached | None  # on a replica that no gateway answers
 
     @property
     def has_gateway(self) -> bool:
         """Whether we are a WireGuard gateway, or have one for whatever no node's agent takes."""
         return bool(self.gateways.in_use) or (self.config.wireguard and self.config.role.relays)
+
+    @property
+    def expects_gateways(self) -> bool:
+        """Whether we are a replica that reaches nodes by WireGuard gateways, even if there is none now."""
+        return self.config.wireguard and self.config.role.dials and not self.needs_agents

@@ -1,11 +1,11 @@
 """Which gateway a replica uses."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from chains.addresses import Address, Network
-from kubeletdnat.cluster.member import Member, Report
+from kubeletdnat.cluster.member import Report
 from kubeletdnat.config import Config
 
 # Each is checked several times a second, whatever its Lease says.
@@ -82,29 +82,4 @@ def choose(before: Gateways, known: Sequence[GatewayPeer], health: Health, own_k
         has_answered=key in health.answering,
         is_handover=not is_lost,
         failovers=before.failovers + bool(key and before.has_answered and not was_leaving),
-    )
-
-
-def why_unreached(config: Config, gateways: Gateways, own: Member | None, others: Collection[Member]) -> str:
-    """The likely cause, if this replica needs a gateway and none answers it."""
-    if not gateways.known:
-        return (
-            f"no gateway has a Lease in the namespace {config.member_namespace}; start one with "
-            "--role gateway --wireguard, and read its log"
-        ) * bool(config.remote_networks)
-    if any(gateway.key not in gateways.health.silent for gateway in gateways.known):
-        return ""
-    if not (own and (endpoint := own.announcement.endpoint[:60])):
-        return "this replica announces no endpoint, so no gateway can call it; give it --endpoint"
-    # A Lease goes on naming a gateway that has died, so it tells only while we have never been found.
-    is_passed_over = any(other.announcement.endpoint == endpoint and other.report.gateway for other in others)
-    if is_passed_over and not gateways.has_answered:
-        return (
-            f"gateways have found other replicas behind {endpoint}, so its balancer passes this one over, "
-            "as with client-address affinity; turn that off (sessionAffinity: None), "
-            "and set publishNotReadyAddresses"
-        )
-    return (
-        f"the gateways are down, or UDP from them to {endpoint} does not reach port {config.listen_port} "
-        "of this pod; check the Service, firewalls and network policies, and run doctor in a gateway"
     )

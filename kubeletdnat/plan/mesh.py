@@ -6,7 +6,7 @@ from chains.addresses import Address, Destination, Network, host_network
 from chains.ruleset import Changes
 from kubeletdnat.cluster.member import Gateway, Member
 from kubeletdnat.config import Config
-from kubeletdnat.plan import gateways, topology
+from kubeletdnat.plan import gateways, topology, unreached
 from kubeletdnat.plan.claims import Claim, Claims
 from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse
@@ -28,9 +28,11 @@ class Mesh:
         self.replicas: dict[str, Member] = {}
         self.balancers: tuple[Destination, ...] = ()
         self.balanced: tuple[Peer, ...] = ()
-        self.gateways, self.why_unreached = Gateways(), ""
+        self.gateways = Gateways()
+        self.why_unreached: unreached.Unreached | None = None
+        self.needs_agents = True  # on every node
+        self._has_seen_agent = False  # for good, or one Node's change could change every other's problems
         self._gateways: dict[str, Member] = {}
-        self._agents_are_optional = False
         self._carried = gateways.carried(config) if config.role.dials else frozenset()
         self._held_by_nodes: set[Network] = set()  # of those, as when one node has all the pods
         self._config, self._own_key, self._table = config, own_key, table
@@ -70,10 +72,13 @@ class Mesh:
         own = self._find_ourselves()
         before = self._review(keys)
         if config.role.dials:
-            before = self._review(self._choose_gateway(observations, own)) | before
-        if self._agents_are_optional != (are_optional := self._has_gateway_for_nodes()):
-            self._agents_are_optional = are_optional
+            before = self._review(self._choose_gateway(observations)) | before
+        self._has_seen_agent |= any(new and new.key and "/" not in name for name, new in candidates.items())
+        if self.needs_agents != (needs_agents := self._needs_agents()):
+            self.needs_agents = needs_agents
             affected.update(self._table.nodes)
+        if config.role.dials:
+            self.why_unreached = self._why_unreached(own)
         if self.balancers or self.balanced:
             replicas = map(self.peer_named, sorted(self.replicas))
             self.balanced = tuple(peer for peer in replicas if peer and peer.balancer)
@@ -99,7 +104,7 @@ class Mesh:
     def problems(self, name: str) -> tuple[Problem, ...]:
         if not (candidate := self._candidates.get(name)):
             return ()
-        is_served = self._agents_are_optional and name in self._table.nodes and name != self._config.own_node
+        is_served = not self.needs_agents and name in self._table.nodes and name != self._config.own_node
         problems = [each for each in candidate.problems if not (is_served and each.reason == Reason.NO_KEY)]
         if candidate.key and (holder := self._keys.queue(candidate.key)[0].rank.name) != name:
             problems.append(Problem(Reason.KEY_TAKEN, f"its public key is held by {holder}", holder))
@@ -132,7 +137,7 @@ class Mesh:
                     note(peer.allowed & self._carried)
         return before
 
-    def _choose_gateway(self, observations: Observations, own: Member | None) -> set[str]:
+    def _choose_gateway(self, observations: Observations) -> set[str]:
         """Returns the keys whose peers that may change."""
         before = self.gateways
         if found := observations.the(InUse):
@@ -143,15 +148,25 @@ class Mesh:
             self.gateways = gateways.choose(
                 self.gateways, self._usable_gateways(), health, self._own_key or ""
             )
-        others = [replica for replica in self.replicas.values() if replica is not own]
-        self.why_unreached = gateways.why_unreached(self._config, self.gateways, own, others)
         return set(filter(None, (before.in_use, self.gateways.in_use)))
 
-    def _has_gateway_for_nodes(self) -> bool:
-        """An agent that carries pods needs one on each other node. Any other goes by the replicas."""
-        if self._config.role.has_node and not self._config.cluster_cidrs:
-            return any(replica.report.gateway for replica in self.replicas.values())
-        return bool(self.gateways.known)
+    def _why_unreached(self, own: Member | None) -> unreached.Unreached | None:
+        if self.gateways.known:
+            others = [replica for replica in self.replicas.values() if replica is not own]
+            return unreached.despite_gateways(self._config, self.gateways, own, others)
+        # With no node, no gateway can run, and none is missed.
+        is_missed = self._table.nodes and not self.needs_agents
+        return unreached.without_gateways(self._config) if is_missed else None
+
+    def _needs_agents(self) -> bool:
+        config = self._config
+        if config.role.has_node:
+            # An agent that carries pods needs one on each other node. Any other goes by the replicas.
+            has_gateway = any(replica.report.gateway for replica in self.replicas.values())
+            return bool(config.cluster_cidrs) or not has_gateway
+        if config.role.relays or config.remote_networks or self.gateways.known:
+            return False
+        return bool(config.cluster_cidrs) or self._has_seen_agent
 
     def _usable_gateways(self) -> list[GatewayPeer]:
         usable = []

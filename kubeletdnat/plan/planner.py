@@ -72,7 +72,8 @@ class Planner:
             has_joined=not mesh or mesh.has_joined,
             may_begin=not mesh or mesh.has_joined or self._config.role.relays,
             replicas=mesh.replicas if mesh else {},
-            why_unreached=mesh.why_unreached if mesh else "",
+            needs_agents=bool(mesh and mesh.needs_agents),
+            why_unreached=mesh.why_unreached if mesh else None,
         )
 
     def _frame_inputs(self) -> tuple[frozenset[Destination], tuple[Destination, ...]]:

@@ -57,8 +57,7 @@ def targets_of(service: Service, desired: Desired, is_routed: IsRouted, most_end
     """The API server dials the ClusterIP, or with --enable-aggregator-routing an endpoint."""
     config = desired.config
     # A mesh with no gateway carries pods alone.
-    is_mesh = config.wireguard and not (config.remote_networks or desired.has_gateway)
-    by_endpoints = config.aggregator_routing or is_mesh or not service.cluster_ips
+    by_endpoints = config.aggregator_routing or desired.needs_agents or not service.cluster_ips
 
     def targets(part: Part, destinations: tuple[Destination, ...], family: int) -> Iterator[Target]:
         is_needed = by_endpoints == (part == Part.ENDPOINT) and family == service.family

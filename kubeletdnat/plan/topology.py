@@ -172,7 +172,7 @@ def _endpoint_of(
         routed = meshed if outranks_routes else meshed + config.routes
         if not (inside := next((net for net in routed if endpoint.address in net), None)):
             return endpoint
-        detail = f"endpoint {endpoint} lies in {inside}, which is routed into the mesh itself"
+        detail = f"endpoint {endpoint} lies in {inside}, which is routed into the tunnel itself"
         problems.append(Problem(Reason.BAD_ENDPOINT, detail))
     return None
 

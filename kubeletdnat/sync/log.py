@@ -11,10 +11,11 @@ from kubeletdnat.plan.explain import field_changes
 from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.problems import Problem
+from kubeletdnat.plan.unreached import Cause, Unreached
 from kubeletdnat.sync.outcomes import Outcome, Step
 from kubeletdnat.sync.status import Status
 
-_SUBJECTS = {Step.LINK: "the mesh interface", Step.NODE_ROUTES: "routes", Step.LEFTOVERS: "other backends"}
+_SUBJECTS = {Step.LINK: "the interface", Step.NODE_ROUTES: "routes", Step.LEFTOVERS: "other backends"}
 _TIME_TO_BE_FOUND = 8.0
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,8 @@ class RoundLog:
     def __init__(self) -> None:
         self._problems: dict[str, tuple[Problem, ...]] = {}  # not yet told: the write comes first
         self._tunnel_state = "up"
-        self._unreached_since, self._unreached_cause = math.inf, ""
+        self._unreached_since = math.inf
+        self._unreached: Unreached | None = None  # as last told
         self._failures = {
             step: FailureLog("a step failed; trying again", "the step works again", logging.ERROR, step=step)
             for step in Step
@@ -90,10 +92,11 @@ class RoundLog:
                     _say(logging.WARNING, "failed over", **names)
                 else:
                     _say(logging.INFO, "chose a gateway", **names)
-        if not status.why_unreached:
-            self._unreached_since, self._unreached_cause = math.inf, ""
+        if not (why := status.why_unreached):
+            self._unreached_since, self._unreached = math.inf, None
             return
-        self._unreached_since = min(self._unreached_since, now := time.monotonic())
-        if now - self._unreached_since > _TIME_TO_BE_FOUND and status.why_unreached != self._unreached_cause:
-            self._unreached_cause = status.why_unreached
-            _say(logging.ERROR, "no gateway reaches us", cause=status.why_unreached)
+        now, is_certain = time.monotonic(), why.cause == Cause.NO_GATEWAY
+        self._unreached_since = math.inf if is_certain else min(self._unreached_since, now)
+        if (is_certain or now - self._unreached_since > _TIME_TO_BE_FOUND) and why != self._unreached:
+            self._unreached = why
+            _say(logging.ERROR, "no gateway reaches us", cause=str(why))

@@ -11,6 +11,7 @@ from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.network import LocalNetwork
+from kubeletdnat.plan.unreached import Unreached
 from kubeletdnat.sync.outcomes import Outcome, Step
 from kubeletdnat.wireguard.peers import PeerDiff
 from kubeletdnat.wireguard.wg import LivePeer
@@ -57,7 +58,7 @@ class Status(NamedTuple):
     peers: int = 0
     live_peers: Mapping[str, LivePeer] = {}  # as last read
     gateways: Gateways = Gateways()  # with the one that the kernel has in use
-    why_unreached: str = ""
+    why_unreached: Unreached | None = None
     report: Report = Report()  # the plan's part of what we announce
     round_trips: Mapping[str, float] = {}  # only from `inspect`: to each gateway that answers, by key
     drift: Drift = Drift([], RouteDiff([], []), Difference(), PeerDiff([], []), [], [])  # only from `inspect`

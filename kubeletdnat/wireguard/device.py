@@ -202,5 +202,5 @@ class Device:
         if not (link := self._netlink.link(self._name)):
             raise KernelError(f"{self._name} went away as soon as it was made")
         implementation = "kernel" if link.kind == "wireguard" else "wireguard-go"
-        log.info("made the mesh interface", extra={"fields": {"interface": link.name, "by": implementation}})
+        log.info("made the interface", extra={"fields": {"interface": link.name, "by": implementation}})
         return link

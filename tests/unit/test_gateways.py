@@ -24,6 +24,7 @@ from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.plan.topology import NOWHERE
+from kubeletdnat.plan.unreached import Cause
 from kubeletdnat.wireguard import checks
 from kubeletdnat.wireguard.flows import GATEWAY_PACE, NODE_PACE, Search
 from tests.lab.mesh import made_up_key
@@ -109,7 +110,30 @@ def test_the_last_gateway_takes_its_route_with_it(planner):
     desired = tell(planner, gone=[gateway(2)])
     assert not desired.peers
     assert MEMBERS not in {route.network for route in desired.routing.routes}
-    assert "no gateway has a Lease" in desired.why_unreached
+
+
+def bare_nodes(count):
+    return [
+        Node(f"n{n}", "1", True, (NodeAddress("InternalIP", f"10.1.1.{n}"),)) for n in range(1, count + 1)
+    ]
+
+
+@pytest.mark.parametrize("config", [REPLICA, replace(REPLICA, remote_networks=())])
+def test_missing_gateways_are_one_fault_and_none_while_there_is_no_node(config):
+    planner = Planner(config, US)
+    assert tell(planner, replica(1, key=US)).why_unreached is None
+    desired = tell(planner, *bare_nodes(3))
+    assert (desired.why_unreached.cause, desired.problems) == (Cause.NO_GATEWAY, {})
+
+
+def test_the_first_agent_shows_that_the_others_are_missing_and_its_flapping_disturbs_no_other():
+    planner = Planner(replace(REPLICA, remote_networks=()), US)
+    first, *others = bare_nodes(3)
+    agent = msgspec.structs.replace(first, announcement=Announcement(C))
+    desired = tell(planner, agent, *others)
+    assert (desired.why_unreached, desired.first_problems["no-key"]) == (None, 2)
+    for node in (first, agent):
+        assert list(tell(planner, node).delta.problems) == [first.name]
 
 
 def test_replicas_spread_over_the_gateways():
@@ -120,9 +144,9 @@ def test_replicas_spread_over_the_gateways():
 @pytest.mark.parametrize(
     ("news", "cause"),
     [
-        (replica(1, "", key=US), "give it --endpoint"),
-        (replica(2, gateway=A), "client-address affinity"),
-        (replica(2), f"UDP from them to {SHARED} does not reach"),
+        (replica(1, "", key=US), Cause.NO_ENDPOINT),
+        (replica(2, gateway=A), Cause.PASSED_OVER),
+        (replica(2), Cause.NO_UDP),
     ],
 )
 def test_a_replica_that_no_gateway_has_found_names_the_likely_cause(news, cause):
@@ -130,17 +154,17 @@ def test_a_replica_that_no_gateway_has_found_names_the_likely_cause(news, cause)
     tell(planner, InUse(A, has_answered=False))
     tell(planner, replica(1, key=US), gateway(1), gateway(2))
     assert not tell(planner, news).why_unreached
-    assert cause in tell(planner, health("", "12")).why_unreached
+    assert tell(planner, health("", "12")).why_unreached.cause == cause
 
 
 def test_a_replica_that_was_found_does_not_blame_the_balancer(planner):
     desired = tell(planner, replica(2, gateway=A), health("", "12"))
-    assert "the gateways are down" in desired.why_unreached
+    assert desired.why_unreached.cause == Cause.NO_UDP
 
 
 def test_a_node_needs_no_agent_beside_a_gateway_and_keeps_a_prefix_that_is_all_the_pods():
     pods = ip_network("10.244.0.0/16")
-    planner = Planner(replace(REPLICA, cluster_cidrs=(pods,)), US)
+    planner = Planner(replace(REPLICA, remote_networks=(), cluster_cidrs=(pods,)), US)
     node = Node("n", "1", True, (NodeAddress("InternalIP", "10.1.1.1"),), pod_cidrs=(str(pods),))
     assert tell(planner, node).first_problems["no-key"] == 1
     desired = tell(planner, gateway(1))
