@@ -6,6 +6,7 @@ The *translations* are the many that come and go.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
 from chains.addresses import ANY_PORT, Address, Destination, Network
@@ -13,12 +14,26 @@ from chains.addresses import ANY_PORT, Address, Destination, Network
 # TCP to a destination goes to the address, at the same port. With ANY_PORT, all traffic does.
 Translations = Mapping[Destination, Address]
 
+# By family, the translation that refuses: a connect is reset at once, and no packet leaves this host.
+REFUSED: Mapping[int, Address] = {4: IPv4Address("127.0.0.1"), 6: IPv6Address("::1")}
+# It goes to the discard port, where nothing listens. The port that was dialled may well have a listener here.
+_CLOSED_PORT = 9
+
 # The nodes' own addresses, for `Frame.pod_networks`; and whether each has come or gone.
 Nodes = Collection[Address]
 NodeChanges = Mapping[Address, bool]
 
 # Set on connections that we relay. It is a connection mark, so policy routing never sees it.
 RELAY_MARK = 0x2000
+
+
+def is_refusal(to: Address | None) -> bool:
+    return to is not None and to == REFUSED[to.version]
+
+
+def closed_port(family: int) -> Destination:
+    """Where we send what we refuse. This host's own TCP answers with the reset."""
+    return Destination(REFUSED[family], _CLOSED_PORT)
 
 
 class Remap(NamedTuple):
@@ -97,6 +112,7 @@ class Frame:
     # Inbound, drop all that is not relayed, as `remapped` does too.
     is_strict: bool = False
     balancers: tuple[Balancer, ...] = ()  # in either family, whatever `families` has
+    refuses: bool = False  # outbound, a translation may be `REFUSED`
 
     def remap(self, destination: Destination) -> Address | None:
         """Where `remapped` sends a connection, if anywhere."""

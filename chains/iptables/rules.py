@@ -18,7 +18,7 @@ from chains.addresses import (
     spell_network,
 )
 from chains.iptables.save import Chains
-from chains.ruleset import RELAY_MARK, Frame
+from chains.ruleset import RELAY_MARK, Frame, closed_port, is_refusal
 
 TABLES = ("nat", "mangle")
 BUILT_IN_CHAINS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
@@ -51,9 +51,8 @@ def prefix(chain: str) -> str:
 def translation(destination: Destination, to: Address) -> str:
     address, port = destination
     tcp = "" if port == ANY_PORT else f" -p tcp -m tcp --dport {port}"
-    return (
-        f"-d {spell(address)}/{address.max_prefixlen}{tcp} -j DNAT --to-destination {Destination(to, port)}"
-    )
+    target = closed_port(to.version) if port != ANY_PORT and is_refusal(to) else Destination(to, port)
+    return f"-d {spell(address)}/{address.max_prefixlen}{tcp} -j DNAT --to-destination {target}"
 
 
 def nodes_chain(chain: str) -> str:
@@ -162,7 +161,8 @@ def _former_roots(saved: Chains, marked: set[str], frame: Frame) -> Iterator[str
 
 def _is_ours(rule: str, frame: Frame) -> bool:
     if found := parse_translation(rule):
-        return found[0].port != ANY_PORT and any(found[1] in network for network in frame.traces.networks)
+        (_, port), to = found
+        return port != ANY_PORT and (is_refusal(to) or any(to in each for each in frame.traces.networks))
     return parse_branch(rule) is not None
 
 

@@ -10,9 +10,9 @@ from chains.errors import KernelError
 from chains.netlink import ATTRIBUTE, CREATE, EXCLUSIVE, NESTED, attribute, decode, each_attribute
 from chains.nftables.attributes import LIST_ITEM, encode
 from chains.nftables.channel import DELETE, ELEMENTS, IN_TABLE, NEW, Channel, Command
-from chains.nftables.layout import TABLE, map_name
+from chains.nftables.layout import TABLE, map_name, refused_name
 from chains.nftables.statements import ADDRESS_BYTES
-from chains.ruleset import Change, Changes, Difference, Translations
+from chains.ruleset import REFUSED, Change, Changes, Difference, Translations
 
 # In one command: so many fit an attribute's 64 kB.
 MOST_CHANGES = 500
@@ -26,6 +26,9 @@ _EXTRAS = range(3, 12)  # flags, a timeout, a comment, a counter and the like
 _PORT = struct.Struct("!H2x")  # each part of a concatenation is padded to four bytes
 _TWO_HEADERS = 2 * ATTRIBUTE.size
 _MOST_READINGS = 20
+_REFUSED = {family: address.packed for family, address in REFUSED.items()}
+# Those of our sets that hold translations, with their families.
+HOLDERS = {name(family): family for name in (map_name, refused_name) for family in (4, 6)}
 
 
 def add(table: str, translations: Iterable[tuple[Destination, Address]]) -> list[Command]:
@@ -34,18 +37,25 @@ def add(table: str, translations: Iterable[tuple[Destination, Address]]) -> list
 
 def update(changes: Changes, table: str = TABLE) -> list[Command]:
     """A Node's event waits for this, so it makes few calls."""
-    items: dict[tuple[int, int], list[bytes]] = {(DELETE, 4): [], (DELETE, 6): [], (NEW, 4): [], (NEW, 6): []}
+    items: dict[int, dict[str, list[bytes]]] = {DELETE: {}, NEW: {}}
     for destination, (before, after) in changes.items():
         family, key = destination.address.version, _key(destination)
         if before is not None:
-            items[DELETE, family].append(item(key))
+            name, _ = _place(family, before.packed)
+            items[DELETE].setdefault(name, []).append(item(key))
         if after is not None:
-            items[NEW, family].append(item(key, after.packed))
+            name, value = _place(family, after.packed)
+            items[NEW].setdefault(name, []).append(item(key, value))
     commands = []
-    for (verb, version), listed in items.items():
-        if listed:
-            commands += write(verb, table, map_name(version), listed)
+    for verb, by_name in items.items():
+        for name, listed in by_name.items():
+            commands += write(verb, table, name, listed)
     return commands
+
+
+def _place(family: int, to: bytes) -> tuple[str, bytes]:
+    """The set that holds a translation to this address, and its value there."""
+    return (refused_name(family), b"") if to == _REFUSED[family] else (map_name(family), to)
 
 
 def item(key: bytes, value: bytes = b"") -> bytes:
@@ -74,18 +84,21 @@ def read(channel: Channel, name: str) -> list[tuple[Element, bool]]:
     raise KernelError(f"cannot read {name} of table inet {TABLE}: it keeps changing")
 
 
-def compare(found: dict[int, list[tuple[Element, bool]]], translations: Translations) -> Difference:
+def compare(found: dict[str, list[tuple[Element, bool]]], translations: Translations) -> Difference:
     """Compares bytes, and makes addresses only of the few that differ."""
     difference, held = Difference(), {}
-    for family, elements in found.items():
+    for name, elements in found.items():
+        family = HOLDERS[name]
         size = ADDRESS_BYTES[family]
-        for (key, value), is_plain in elements:
+        for (key, stored), is_plain in elements:
+            value = stored or _REFUSED[family]
+            is_in_place = key not in held and _place(family, value) == (name, stored)
             fits = len(value) == size and len(key) in (size, size + _PORT.size)
-            if is_plain and fits and (len(key) == size or _is_port(key[size:])):
+            if is_plain and is_in_place and fits and (len(key) == size or _is_port(key[size:])):
                 held[key] = value
             else:
                 words = f"{_destination(key, size)} : {ip_address(value)}" if fits else key.hex() or "*"
-                difference.surplus.append(f"element: {words} in {map_name(family)}, not as we write it")
+                difference.surplus.append(f"element: {words} in {name}, not as we write it")
     for destination, to in translations.items():
         if (before := held.pop(_key(destination), None)) != to.packed:
             difference.translations[destination] = Change(ip_address(before) if before else None, to)

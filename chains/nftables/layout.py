@@ -18,6 +18,7 @@ from chains.nftables.statements import (
     address,
     address_in,
     clamp_mss,
+    destination_in,
     dialled,
     dnat_by_map,
     dnat_prefix,
@@ -31,7 +32,7 @@ from chains.nftables.statements import (
     rule,
     unmark,
 )
-from chains.ruleset import RELAY_MARK, Frame
+from chains.ruleset import RELAY_MARK, Frame, closed_port
 
 TABLE = "kubeletdnat"
 
@@ -47,6 +48,10 @@ def map_name(family: int) -> str:
     return f"dnat{family}"
 
 
+def refused_name(family: int) -> str:
+    return f"refused{family}"
+
+
 def set_name(family: int) -> str:
     return f"nodes{family}"
 
@@ -54,7 +59,8 @@ def set_name(family: int) -> str:
 def sets(frame: Frame) -> list[Set]:
     key = () if frame.inbound else ("inet_service",)
     maps = [Set(map_name(n), (f"ipv{n}_addr", *key), f"ipv{n}_addr") for n in frame.families]
-    return maps + [Set(set_name(n), (f"ipv{n}_addr",)) for n in frame.pod_families]
+    refused = [Set(refused_name(n), (f"ipv{n}_addr", *key)) for n in frame.families if frame.refuses]
+    return maps + refused + [Set(set_name(n), (f"ipv{n}_addr",)) for n in frame.pod_families]
 
 
 def chains(frame: Frame) -> list[Chain]:
@@ -82,6 +88,8 @@ def _translate(frame: Frame) -> Iterator[Statement]:
         )
     for n in frame.families:
         yield rule(dnat_by_map(n, map_name(n), with_port=not frame.inbound))
+        if frame.refuses:
+            yield rule(destination_in(n, refused_name(n)), dnat_to(closed_port(n)))
     for network, onto in frame.remapped:
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
         yield rule(address("daddr", network), mark(RELAY_MARK) if frame.inbound else SYN, dnat_prefix(onto))

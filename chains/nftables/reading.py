@@ -12,7 +12,7 @@ from chains.nftables.attributes import UNSET, agrees, text_in
 from chains.nftables.channel import CHAINS, IN_TABLE, RULES, SETS, TABLES, Channel
 from chains.nftables.commands import EXPRESSIONS, IN_CHAIN
 from chains.nftables.expressions import NAME
-from chains.nftables.layout import TABLE, map_name
+from chains.nftables.layout import TABLE
 from chains.nftables.listing import compare_blocks
 from chains.nftables.script import Blocks
 from chains.nftables.statements import Statement
@@ -41,7 +41,7 @@ def read(
         }
         blocks = _sets(sets, frame) | _chains(channel, frame, words)
         blocks |= _rest(decode(table), blocks, words)
-        found = {n: elements.read(channel, map_name(n)) for n in (4, 6) if map_name(n) in sets}
+        found = {name: elements.read(channel, name) for name in elements.HOLDERS if name in sets}
     difference = compare_blocks(blocks, frame)
     difference.extend(elements.compare(found, translations))
     difference.extend(node_sets.compare(channel, frame, nodes, sets))

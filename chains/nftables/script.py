@@ -8,7 +8,7 @@ from chains.nftables.layout import DNAT_PRIORITY as DNAT_PRIORITY
 from chains.nftables.layout import SNAT_PRIORITY as SNAT_PRIORITY
 from chains.nftables.layout import TABLE as TABLE
 from chains.nftables.layout import map_name as map_name
-from chains.ruleset import Changes, Frame, Nodes, Translations
+from chains.ruleset import Changes, Frame, Nodes, Translations, is_refusal
 
 # A block is a map or a chain: its heading, and the lines between its braces.
 Blocks = dict[str, list[str]]
@@ -45,23 +45,30 @@ def destroy(table: str) -> str:
 
 
 def add(table: str, translations: Iterable[tuple[Destination, Address]]) -> str:
-    return _commands("add", table, ((key, element(key, to)) for key, to in translations))
+    return _commands("add", table, (_entry(key, to) for key, to in translations))
+
+
+def _entry(destination: Destination, to: Address) -> tuple[str, str]:
+    """The set that holds a translation, and its element there."""
+    if is_refusal(to):
+        return layout.refused_name(to.version), _key(destination)
+    return map_name(to.version), element(destination, to)
 
 
 def update(changes: Changes) -> str:
     """Not `add`, which commits nothing where another writer was first. We would count that commit as ours."""
-    old = ((key, _key(key)) for key, change in changes.items() if change.before is not None)
-    new = ((key, element(key, after)) for key, (_, after) in changes.items() if after is not None)
+    old = ((_entry(key, before)[0], _key(key)) for key, (before, _) in changes.items() if before is not None)
+    new = (_entry(key, after) for key, (_, after) in changes.items() if after is not None)
     return _commands("delete", TABLE, old) + _commands("create", TABLE, new)
 
 
-def _commands(verb: str, table: str, items: Iterable[tuple[Destination, str]]) -> str:
-    by_family: dict[int, list[str]] = {}
-    for key, text in items:
-        by_family.setdefault(key.address.version, []).append(text)
+def _commands(verb: str, table: str, items: Iterable[tuple[str, str]]) -> str:
+    by_set: dict[str, list[str]] = {}
+    for name, text in items:
+        by_set.setdefault(name, []).append(text)
     return "".join(
-        f"{verb} element inet {table} {map_name(family)} {{\n\t" + ",\n\t".join(texts) + "\n}\n"
-        for family, texts in by_family.items()
+        f"{verb} element inet {table} {name} {{\n\t" + ",\n\t".join(texts) + "\n}\n"
+        for name, texts in by_set.items()
     )
 
 

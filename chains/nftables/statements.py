@@ -72,6 +72,22 @@ def address_in(side: Side, version: int, set_name: str) -> Statement:
     return Statement(f"{_IP[version]} {side} @{set_name}", test, (family(version),))
 
 
+def destination_in(version: int, set_name: str) -> Statement:
+    key = _key(version, with_port=True)
+    test = [*key.expressions, expression("lookup", set=set_name, sreg=REGISTER)]
+    return Statement(f"{key.text} @{set_name}", test, key.needs)
+
+
+def _key(version: int, *, with_port: bool) -> Statement:
+    """Loads a packet's destination for a lookup."""
+    text, load = f"{_IP[version]} daddr", _load_address(version, "daddr")
+    if not with_port:
+        return Statement(text, [load], (family(version),))
+    into = vm.register_after(ADDRESS_BYTES[version])
+    load_port = vm.payload(vm.TRANSPORT_HEADER, _PORT_AT["dport"], 2, into)
+    return Statement(f"{text} . tcp dport", [load, load_port], (family(version), _protocol("tcp")))
+
+
 def dialled(network: Network) -> Statement:
     """The destination before any translation."""
     load = expression("ct", dreg=REGISTER, key=_CT_DADDR[network.version], direction=_ORIGINAL)
@@ -172,14 +188,9 @@ def clamp_mss(most: int) -> Statement:
 
 
 def dnat_by_map(version: int, map_name: str, *, with_port: bool) -> Statement:
-    key, load, needs = f"{_IP[version]} daddr", [_load_address(version, "daddr")], [family(version)]
-    if with_port:
-        key += " . tcp dport"
-        into = vm.register_after(ADDRESS_BYTES[version])
-        load.append(vm.payload(vm.TRANSPORT_HEADER, _PORT_AT["dport"], 2, into))
-        needs.append(_protocol("tcp"))
+    key, load, needs = _key(version, with_port=with_port)
     steps = [*load, expression("lookup", set=map_name, sreg=REGISTER, dreg=REGISTER), vm.dnat(version)]
-    return Statement(f"dnat {_IP[version]} to {key} map @{map_name}", steps, tuple(needs))
+    return Statement(f"dnat {_IP[version]} to {key} map @{map_name}", steps, needs)
 
 
 def dnat_to(to: Destination) -> Statement:

@@ -24,6 +24,10 @@ COMMANDS = {
         f"kubeletdnat reconcile {_NETWORK} --timeout 1m",
         f"kubeletdnat reconcile {_NETWORK} --nodes nodes.json",
     ),
+    "prepare": (
+        "as an init container: keep remote networks out of the seed until the sidecar runs",
+        f"kubeletdnat prepare {_NETWORK} --remote-network 10.244.0.0/16,10.96.0.0/12",
+    ),
     "plan": (
         "show what a round would change, and change nothing",
         f"kubeletdnat plan {_NETWORK}",

@@ -3,6 +3,7 @@
 import re
 
 from chains.addresses import Destination
+from chains.ruleset import is_refusal
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 
@@ -45,6 +46,8 @@ def check_rule(evidence: Evidence) -> Finding:
 
 def _instead(evidence: Evidence, key: Destination) -> str:
     if change := evidence.rules.translations.get(key):
+        if is_refusal(change.before):
+            return "the kernel refuses it"
         return f"the kernel sends it to {change.before}" if change.before else "the kernel has no rule for it"
     network = next(network for network in evidence.rules.unlinked if key.address in network)
     return f"the jump to the chain for {network} is missing"

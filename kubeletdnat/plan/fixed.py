@@ -42,6 +42,7 @@ def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[D
         # The gateway maps back what the control plane has mapped.
         remapped=tuple(each if role.dials else Remap(each.to, each.network) for each in remote),
         exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if role.dials and remote else (),
+        refuses=role.dials,
         is_strict=role.relays and config.wireguard,
         balancers=tuple(
             Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)

@@ -1,0 +1,36 @@
+"""`kubeletdnat prepare`. The API server waits for it, so only a failed write may fail it."""
+
+import logging
+
+from chains.addresses import Destination
+from kubeletdnat.cluster.snapshot import connect
+from kubeletdnat.config import Config
+from kubeletdnat.doctor.findings import count
+from kubeletdnat.errors import ApiError, InputError
+from kubeletdnat.plan.observations import ApiServer, Observations
+from kubeletdnat.sync.round import open_round
+
+log = logging.getLogger(__name__)
+
+
+def main(config: Config) -> int:
+    if not (config.role.dials and config.remote_networks):
+        print("nothing to prepare: that is for a control plane with a --remote-network")
+        return 0
+    sync = open_round(config)
+    sync.observe(Observations().set(ApiServer(_api_server(config))))
+    sync.prepare()
+    # Without its route a network is not reached, but the rules still keep it out of the seed.
+    for refusal in sync.desired.routing.refusals:
+        log.error("a route is refused", extra={"fields": {"error": refusal}})
+    print(f"prepared {count(len(config.remote_networks), 'remote network')}, on {sync.status.backend}")
+    return 0
+
+
+def _api_server(config: Config) -> frozenset[Destination]:
+    """A kubeconfig may come only once the API server runs. The sidecar then keeps that address local."""
+    try:
+        return connect(config).endpoints()
+    except (ApiError, InputError) as error:
+        log.warning("going on without the API server's address", extra={"fields": {"error": str(error)}})
+        return frozenset()
