@@ -24,6 +24,17 @@ def parse_address(text: str) -> Address | None:
     return None if address.ipv4_mapped else address
 
 
+def is_unicast(address: Address) -> bool:
+    """Not unspecified, loopback, link-local, multicast or broadcast."""
+    # By number: the properties of `ipaddress` take ten times as long.
+    number = int(address)
+    if address.version == 4:
+        return not (
+            number in (0, 2**32 - 1) or number >> 24 == 127 or number >> 16 == 0xA9FE or number >> 28 == 0xE
+        )
+    return not (number <= 1 or number >> 118 == 0x3FA or number >> 120 == 0xFF)
+
+
 def spell(address: Address) -> str:
     """Spell an address as the C library does, so that it equals what iptables and nft print."""
     return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
@@ -42,6 +53,11 @@ def host_network(address: Address) -> Network:
 
 def is_within(inner: Network, networks: Iterable[Network]) -> bool:
     return any(inner.network_address in outer and inner.prefixlen >= outer.prefixlen for outer in networks)
+
+
+def overlap(one: Network, other: Network) -> bool:
+    """Networks of two families never do."""
+    return is_within(one, [other]) or is_within(other, [one])
 
 
 class Destination(NamedTuple):

@@ -109,6 +109,7 @@ class Frame:
     # that this host opens, and it can leave by no other way. Inbound, all else that arrives is dropped.
     remapped: tuple[Remap, ...] = ()
     exempt: tuple[Exemption, ...] = ()  # outbound, from translations and from `remapped`
+    routed: tuple[Network, ...] = ()  # outbound, parts of `remapped` that enter the interface as they are
     # Inbound, drop all that is not relayed, as `remapped` does too.
     is_strict: bool = False
     balancers: tuple[Balancer, ...] = ()  # in either family, whatever `families` has
@@ -119,6 +120,8 @@ class Frame:
         if any(exemption.covers(destination) for exemption in self.exempt):
             return None
         address = destination.address
+        if any(address in network for network in self.routed):
+            return None
         return next((each.apply(address) for each in self.remapped if address in each.network), None)
 
     @property

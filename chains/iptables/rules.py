@@ -207,7 +207,8 @@ def _remote(frame: Frame, family: int) -> list[str]:
         for network, port in frame.exempt
         for to in (_matches("-d", (network,), family) if network else [""])
     ]
-    return [*exempt, f"-j {frame.chain}", *netmaps]
+    routed = [f"{to}-j RETURN" for to in _matches("-d", frame.routed, family)]
+    return [*exempt, f"-j {frame.chain}", *routed, *netmaps]
 
 
 def _netmaps(frame: Frame, family: int, match: str) -> list[str]:
@@ -229,6 +230,7 @@ def _confine(frame: Frame, family: int) -> list[str]:
         *(f"{to}! -o {frame.interface} -m conntrack --ctstate DNAT -j DROP" for to in transits),
         "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN",
         f"! -o {frame.interface} {closing} -m conntrack --ctstate INVALID -j DROP",
+        *(f"{to}-o {frame.interface} -j RETURN" for to in _matches("-d", frame.routed, family)),
         *(f"{to}-o {frame.interface} -j DROP" for to in networks),
     ]
 

@@ -90,6 +90,8 @@ def _translate(frame: Frame) -> Iterator[Statement]:
         yield rule(dnat_by_map(n, map_name(n), with_port=not frame.inbound))
         if frame.refuses:
             yield rule(destination_in(n, refused_name(n)), dnat_to(closed_port(n)))
+    for network in frame.routed:
+        yield rule(address("daddr", network), RETURN)
     for network, onto in frame.remapped:
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
         yield rule(address("daddr", network), mark(RELAY_MARK) if frame.inbound else SYN, dnat_prefix(onto))
@@ -157,6 +159,8 @@ def _confine(frame: Frame) -> Iterator[Statement]:
         # Such a packet is never mapped, so it would go to whatever has its address in the seed.
         # Invalid data must pass: it is that of a stream with the seed, of which conntrack has lost track.
         yield rule(interface("oifname", frame.interface, negated=True), CLOSING, INVALID, DROP)
+        for network in frame.routed:
+            yield rule(address("daddr", network), interface("oifname", frame.interface), RETURN)
         for network, _ in frame.remapped:
             yield rule(address("daddr", network), interface("oifname", frame.interface), DROP)
 

@@ -1,6 +1,9 @@
 """The command line with which Kubermatic starts its sidecar, in Go's flag syntax."""
 
-from kubeletdnat.config.sources import FLAGS
+from collections.abc import Mapping
+
+from kubeletdnat.cli import parser
+from kubeletdnat.config.sources import AS_KUBERMATIC, FLAGS, is_set
 from kubeletdnat.errors import InputError
 
 # The profiler's and klog's flags mean nothing here.
@@ -17,18 +20,28 @@ _IGNORED_SWITCHES = {
     "skip_headers",
     "skip_log_headers",
 }
+# Where Kubermatic's controller does otherwise than our defaults.
+_DEFAULTS = {"backend": ["iptables"], "allowed_ports": ["any"]}
 HELP = ["run", "--help"]
 HELP_PREFACE = """\
-kubeletdnat-controller is `kubeletdnat run --backend iptables`, with Go's flag syntax: one dash or two, and
-a switch's value as in -log-debug=true. It accepts and ignores -pprof-listen-address and klog's flags.
+kubeletdnat-controller is `kubeletdnat run --backend iptables --allowed-port any`, and refuses no connection.
+It has Go's flag syntax: one dash or two, and a switch's value as in -log-debug=true. It accepts and ignores
+-pprof-listen-address and klog's flags.
 """
 
 
-def translate(arguments: list[str], *, has_backend: bool = False) -> list[str]:
+def parse(translated: list[str], environment: Mapping[str, str]) -> parser.Invocation:
+    """With Kubermatic's behaviour wherever neither a flag nor a variable says otherwise."""
+    invocation = parser.parse(translated)
+    defaults = {name: texts for name, texts in _DEFAULTS.items() if not is_set(name, environment)}
+    return invocation._replace(given={AS_KUBERMATIC: [], **defaults, **invocation.given})
+
+
+def translate(arguments: list[str]) -> list[str]:
     """The same command line for `kubeletdnat`. Our own flags are understood too."""
     takes_value = {flag.name[2:]: bool(flag.metavar) for flag in FLAGS.values() if not flag.commands}
     takes_value |= dict.fromkeys(_IGNORED, True) | dict.fromkeys(_IGNORED_SWITCHES, False)
-    translated = ["run"] if has_backend else ["run", "--backend=iptables"]
+    translated = ["run"]
     words = iter(arguments)
     for word in words:
         name, equals, value = word.removeprefix("-").removeprefix("-").partition("=")

@@ -19,29 +19,30 @@ FAILED, BAD_INPUT = 1, 2
 _READ_ONLY = ("plan", "status", "doctor")
 _QUIET = ("plan", "status", "doctor", "render")  # their results say it all
 
+log = logging.getLogger(__name__)
+
 
 def main() -> NoReturn:
-    _start(lambda: sys.argv[1:])
+    _start(lambda: parser.parse(sys.argv[1:]))
 
 
 def controller() -> NoReturn:
     """`kubeletdnat-controller`."""
-    _start(_controller_arguments)
+    _start(_parse_as_controller)
 
 
-def _controller_arguments() -> list[str]:
-    has_backend = bool(os.environ.get(sources.FLAGS["backend"].variable))
-    arguments = kubermatic.translate(sys.argv[1:], has_backend=has_backend)
+def _parse_as_controller() -> parser.Invocation:
+    arguments = kubermatic.translate(sys.argv[1:])
     if arguments == kubermatic.HELP:
         print(kubermatic.HELP_PREFACE)
-    return arguments
+    return kubermatic.parse(arguments, os.environ)
 
 
-def _start(arguments: Callable[[], list[str]]) -> NoReturn:
+def _start(parse: Callable[[], parser.Invocation]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _run(parser.parse(arguments()))
+        status = _run(parse())
         sys.stdout.flush()
     except InputError as error:
         status = _complain(error, BAD_INPUT)
@@ -66,14 +67,22 @@ def _run(invocation: parser.Invocation) -> int:
     elif command in _READ_ONLY and "access_networks" not in given:
         given = sidecar_flags.adopt_sidecar() | given
     config = sources.build(given, os.environ)
-    if command != "cleanup":
-        config.check()
     is_quiet = command in _QUIET
     logs.set_up(
         config.log_format, logging.DEBUG if config.log_debug else logging.ERROR if is_quiet else logging.INFO
     )
+    _warn_of_unknown_variables()
+    if command != "cleanup":
+        config.check()
     module = lazy_imports.import_for_good(f"kubeletdnat.cli.{command}")
     return int(module.main(config, invocation.target) if command == "doctor" else module.main(config))
+
+
+def _warn_of_unknown_variables() -> None:
+    log.setLevel(logging.WARNING)  # in a quiet command too
+    for name, likely in sources.unknown_variables(os.environ).items():
+        advice = f"did you mean {likely}?" if likely else "see --help"
+        log.warning("%s is unknown, and is ignored; %s", name, advice, extra={"fields": {"variable": name}})
 
 
 def _complain(error: Exception, status: int) -> int:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from kubeletdnat.cli import kubermatic, parser
-from kubeletdnat.config.sources import FLAGS, Given
+from kubeletdnat.config.sources import Given, is_set
 from kubeletdnat.errors import InputError
 
 _SETTINGS = (
@@ -31,7 +31,7 @@ def adopt_sidecar() -> Given:
             environment = {name: value for name, _, value in entries if name.upper().startswith(_SETTINGS)}
             given = _flags(*command, environment)
             # Without an access network it is no sidecar: a pager on our script, say.
-            if given is None or not ("access_networks" in given or _is_set("access_networks", environment)):
+            if given is None or not ("access_networks" in given or is_set("access_networks", environment)):
                 continue
             for name in given.keys() & _FILES:
                 given[name] = [str((process / "cwd").readlink() / given[name][-1])]
@@ -55,14 +55,11 @@ def _command(words: list[str]) -> tuple[str, list[str]] | None:
 
 def _flags(program: str, arguments: list[str], environment: dict[str, str]) -> Given | None:
     """None for any command but `run`."""
-    if program == "kubeletdnat-controller":
-        arguments = kubermatic.translate(arguments, has_backend=_is_set("backend", environment))
-    is_run = arguments[:1] == ["run"] and not {"-h", "--help"} & set(arguments)
-    return parser.parse(arguments).given if is_run else None
-
-
-def _is_set(flag: str, environment: dict[str, str]) -> bool:
-    return bool(environment.get(FLAGS[flag].variable))
+    is_controller = program == "kubeletdnat-controller"
+    arguments = kubermatic.translate(arguments) if is_controller else arguments
+    if arguments[:1] != ["run"] or {"-h", "--help"} & set(arguments):
+        return None
+    return (kubermatic.parse(arguments, environment) if is_controller else parser.parse(arguments)).given
 
 
 def _is_beside_us(process: Path) -> bool:

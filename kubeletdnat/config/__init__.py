@@ -10,13 +10,14 @@ from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
 from typing import Any, NamedTuple
 
-from chains.addresses import Destination, Network, host_network, is_within
+from chains.addresses import Destination, Network, host_network, is_within, parse_destination
 from chains.ruleset import Exemption, Remap
 from kubeletdnat.config import remote, values
 from kubeletdnat.config.role import CONTROL_PLANE, ROLES, Role
 from kubeletdnat.config.selector import Selector
 from kubeletdnat.errors import InputError
 
+PREFIX = "KUBELETDNAT_"  # of every variable
 BACKENDS = ("auto", "nftables", "iptables", "iptables-nft", "iptables-legacy")
 # A range set aside for benchmarks and a unique local one: neither is likely to be in use.
 DEFAULT_MEMBER_NETWORKS = (IPv4Network("198.19.0.0/16"), IPv6Network("fd6b:646e:6174::/64"))
@@ -32,7 +33,7 @@ class Flag(NamedTuple):
 
     @property
     def variable(self) -> str:
-        return "KUBELETDNAT_" + self.name.removeprefix("--").replace("-", "_").upper()
+        return PREFIX + self.name.removeprefix("--").replace("-", "_").upper()
 
 
 def _flag(usage: str, parse: Callable[[str], object], default: object, text: str, *commands: str) -> Any:
@@ -90,12 +91,13 @@ class Config:
     extra_ports: tuple[int, ...] = _flag(
         "--extra-port PORT...", values.port, (), "more TCP ports to translate on every node")
     allowed_ports: tuple[int, ...] = _flag(
-        "--allowed-port PORT...", values.port, (), "the kubelet ports that a Node may give; default: any")
+        "--allowed-port PORT...", values.port_or_any, (),
+        "the kubelet ports that a Node may give, or any; default: 10000 and up, and --default-kubelet-port")
 
     # Remote networks
     remote_networks: tuple[Remap, ...] = _flag(
-        "--remote-network CIDR[=CIDR]...", remote.remote_network, (),
-        "a network of the hosted cluster's pods, Services or nodes, and optionally its transit network")
+        "--remote-network CIDR[=CIDR]...", remote.remote_network_or_private, (),
+        "a network of the hosted cluster, and optionally its transit network; or private for all such ranges")
     keep_local: tuple[Exemption, ...] = _flag(
         "--keep-local CIDR|ADDRESS:PORT|:PORT...", remote.exemption, (),
         "what stays on the seed's side, beside ports 53 and 2379, the API server and the tunnel's endpoints")
@@ -193,6 +195,12 @@ class Config:
         "--purge", values.boolean, False,
         "also delete the key file, and with --role node our annotations on the Node", "cleanup")
     # fmt: on
+    is_kubermatic: bool = False  # we run as kubeletdnat-controller
+
+    @cached_property
+    def refuses(self) -> bool:
+        """Whether a connect to a node that we cannot reach is refused. Otherwise it leaves by the seed."""
+        return self.role.dials and not self.is_kubermatic
 
     @cached_property
     def interface(self) -> str:
@@ -221,10 +229,14 @@ class Config:
         return {network.version: network for network in self.access_networks}
 
     @cached_property
+    def routed_networks(self) -> tuple[Network, ...]:
+        """Those that cross the tunnel with their own addresses."""
+        return self.routes + (self.cluster_cidrs if self.wireguard else ())
+
+    @cached_property
     def families(self) -> tuple[int, ...]:
         """Those that cross the tunnel."""
-        networks = self.access_networks + self.routes + self.transit_networks
-        networks += self.cluster_cidrs if self.wireguard else ()
+        networks = self.access_networks + self.routed_networks + self.transit_networks
         return tuple(sorted({network.version for network in networks}))
 
     @cached_property
@@ -294,8 +306,15 @@ class Config:
         # Transit networks and the access network are held apart in `remote.check`.
         for flag, network in named[len(self.access_networks) :]:
             for remap in self.remote_networks:
-                if any(each.version == network.version and each.overlaps(network) for each in remap):
+                if remote.collides(remap, network):
                     raise InputError(f"{flag} {network} overlaps --remote-network {remap.network}={remap.to}")
+        # A `--route` is not among these, since it gives way to an endpoint.
+        endpoint = parse_destination(self.endpoint or "")
+        for flag, network in (*named, *(("the transit network", each) for each in self.transit_networks)):
+            if endpoint and endpoint.address in network:
+                raise InputError(
+                    f"--endpoint {self.endpoint} lies in {flag} {network}, which is routed into the tunnel"
+                )
         # A Lease can claim any address in it.
         for network, (kept, _) in itertools.product(self.tunnel_networks, self.keep_local):
             if kept and kept.version == network.version and kept.overlaps(network):

@@ -1,10 +1,10 @@
 """The values of --remote-network and --keep-local."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from ipaddress import ip_network
 
-from chains.addresses import ANY_PORT, Network, host_network, is_within, parse_destination
+from chains.addresses import ANY_PORT, Network, host_network, is_within, overlap, parse_destination
 from chains.ruleset import Exemption, Remap
 from kubeletdnat.config import values
 from kubeletdnat.errors import InputError
@@ -27,23 +27,62 @@ _SPECIAL = tuple(
 )
 # DNS and etcd.
 ALWAYS_LOCAL = (Exemption(port=53), Exemption(port=2379))
+# Stands among the parsed values, until the other flags are known.
+PRIVATE = "private"
+
+
+def remote_network_or_private(text: str) -> Remap | str:
+    return PRIVATE if text.lower() == PRIVATE else remote_network(text)
+
+
+def expand(
+    given: Collection[Remap | str], others: Iterable[Network], routed: Collection[Network]
+) -> tuple[Remap, ...]:
+    """Puts the private ranges in place of `private`, but for those that the flags give another way.
+
+    `others` are the other networks that cross the tunnel, which tell whether IPv6 is in use.
+    """
+    named = [each for each in given if isinstance(each, Remap)]
+    networks = [each.network for each in named]
+    families = {4, *(network.version for network in (*networks, *others))}
+    ranges = [
+        Remap(network, default_transit(network))
+        for network in (_FIRST_BYTES if PRIVATE in given else ())
+        if network.version in families and network not in networks and not is_within(network, routed)
+    ]
+    return *ranges, *named
+
+
+def collides(remap: Remap, routed: Network) -> bool:
+    """A whole private range leaves room for narrower networks, which keep their routes."""
+    if remap.network in _FIRST_BYTES and routed.prefixlen > remap.network.prefixlen:
+        return overlap(remap.to, routed)
+    return any(overlap(each, routed) for each in remap)
+
+
+def disagree(one: Remap, other: Remap) -> bool:
+    """Whether some transit address stands for different addresses in the two."""
+    wide, narrow = sorted((one, other), key=lambda each: each.to.prefixlen)
+    if not overlap(wide.to, narrow.to):
+        return False
+    return Remap(wide.to, wide.network).apply(narrow.to.network_address) != narrow.network.network_address
 
 
 def remote_network(text: str) -> Remap:
     given, equals, transit = text.partition("=")
     network = values.network(given.strip())
-    remap = Remap(network, values.network(transit.strip()) if equals else _default_transit(network))
+    remap = Remap(network, values.network(transit.strip()) if equals else default_transit(network))
     if (network.version, network.prefixlen) != (remap.to.version, remap.to.prefixlen):
         raise ValueError(
             f"of two sizes: the transit network must be an IPv{network.version} /{network.prefixlen}"
         )
     for each in remap:
-        if any(_overlap(each, special) for special in _SPECIAL):
+        if any(overlap(each, special) for special in _SPECIAL):
             raise ValueError(f"not possible: {each} cannot be routed into a tunnel")
     return remap
 
 
-def _default_transit(network: Network) -> Network:
+def default_transit(network: Network) -> Network:
     for private, first in _FIRST_BYTES.items():
         if is_within(network, [private]):
             return ip_network((bytes([first]) + network.network_address.packed[1:], network.prefixlen))
@@ -73,21 +112,21 @@ def check(
             *(("--node-access-network", network) for network in access),
             *(("--route", network) for network in routes),
             *(("--remote-network", each.network) for each in remaps),
-            *((f"the transit network of {each.network},", each.to) for each in remaps if each != remap),
+            *(
+                (f"the transit network of {each.network},", each.to)
+                for each in remaps
+                if disagree(each, remap)
+            ),
         ]
         for name, network in taken:
-            if _overlap(remap.to, network):
+            if overlap(remap.to, network):
                 raise InputError(
                     f"the transit network {remap.to} overlaps {name} {network}; "
                     f"give another, as in --remote-network {remap.network}=CIDR"
                 )
         # A gateway may have both, to serve control planes while they move from one flag to the other.
         for network in routes if dials else ():
-            if _overlap(remap.network, network):
+            if collides(remap, network):
                 raise InputError(
                     f"--route {network} overlaps --remote-network {remap.network}, which needs no route"
                 )
-
-
-def _overlap(one: Network, other: Network) -> bool:
-    return is_within(one, [other]) or is_within(other, [one])

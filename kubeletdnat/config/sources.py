@@ -2,15 +2,18 @@
 
 import argparse
 import dataclasses
+import re
 import socket
 from collections.abc import Mapping
 from typing import Any
 
-from kubeletdnat.config import Config, Flag, values
+from kubeletdnat.config import PREFIX, Config, Flag, remote, values
 from kubeletdnat.config.role import NODE
 from kubeletdnat.errors import InputError
 
-FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
+FLAGS: dict[str, Flag] = {
+    field.name: field.metadata["flag"] for field in dataclasses.fields(Config) if field.metadata
+}
 
 # The help text has a heading above each of these flags.
 _HEADINGS = {
@@ -22,8 +25,16 @@ _HEADINGS = {
     "metrics_address": "metrics and logs",
 }
 
+# Kubernetes sets these for each Service in the pod's namespace, and ours are named kubeletdnat-something.
+_LINK_NAME = re.compile(
+    r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_[0-9]+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)"
+)
+_LINK_URL = re.compile(r"(tcp|udp|sctp)://")
+
 # Unparsed text, by the name of the `Config` field.
 Given = dict[str, list[str]]
+# Given by the program's name, and by no flag.
+AS_KUBERMATIC = "is_kubermatic"
 
 
 def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
@@ -56,10 +67,10 @@ def split_switches(arguments: list[str]) -> tuple[list[str], Given]:
 
 def build(given: Given, environment: Mapping[str, str]) -> Config:
     """Each value is checked, but not yet how they fit together."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"is_kubermatic": AS_KUBERMATIC in given}
     for attribute, flag in FLAGS.items():
         source, texts = flag.name, given.get(attribute)
-        if not texts and environment.get(flag.variable):
+        if not texts and is_set(attribute, environment):
             source, texts = flag.variable, [environment[flag.variable]]
         if texts and flag.repeats:
             items = (item.strip() for text in texts for item in text.split(","))
@@ -68,7 +79,36 @@ def build(given: Given, environment: Mapping[str, str]) -> Config:
             settings[attribute] = _parse(flag, source, texts[-1])
     if settings.get("role") == NODE and "node_name" not in settings:
         settings["node_name"] = _own_node_name(environment)
-    return Config(**settings)
+    listed = settings.pop("remote_networks", ())
+    config = Config(**settings)
+    # A gateway serves control planes while they move from a route to a remote network.
+    routed = [each for each in config.routed_networks if config.role.dials or each not in config.routes]
+    others = config.access_networks + config.routed_networks
+    return dataclasses.replace(config, remote_networks=remote.expand(listed, others, routed))
+
+
+def is_set(attribute: str, environment: Mapping[str, str]) -> bool:
+    name = FLAGS[attribute].variable
+    return bool(environment.get(name)) and not _is_service_link(name, environment[name])
+
+
+def unknown_variables(environment: Mapping[str, str]) -> dict[str, str | None]:
+    """Those that look like ours and are not, each with the one that was probably meant."""
+    known = {flag.variable.removeprefix(PREFIX) for flag in FLAGS.values()}
+    unknown: dict[str, str | None] = {}
+    for name, value in sorted(environment.items()):
+        is_ours = name.startswith(PREFIX) and name.removeprefix(PREFIX) in known
+        if name.upper().startswith(PREFIX) and not (is_ours or _is_service_link(name, value)):
+            import difflib  # hardly ever needed
+
+            likely = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, 1)
+            unknown[name] = PREFIX + likely[0] if likely else None
+    return unknown
+
+
+def _is_service_link(name: str, value: str) -> bool:
+    """Only its value tells the link of a Service named kubeletdnat-listen from our --listen-port."""
+    return bool(_LINK_NAME.fullmatch(name) or (name.endswith("_PORT") and _LINK_URL.match(value)))
 
 
 def _parse(flag: Flag, source: str, text: str) -> object:

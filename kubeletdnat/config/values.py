@@ -4,7 +4,15 @@ import ipaddress
 import re
 from collections.abc import Callable
 
-from chains.addresses import Destination, Network, parse_address, parse_destination, split_host_port
+from chains.addresses import (
+    ANY_PORT,
+    Destination,
+    Network,
+    is_unicast,
+    parse_address,
+    parse_destination,
+    split_host_port,
+)
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
@@ -40,6 +48,13 @@ def integer(least: int, most: int) -> Callable[[str], int]:
 
 
 port = integer(1, 65535)
+
+
+def port_or_any(text: str) -> int:
+    try:
+        return ANY_PORT if text.lower() == "any" else port(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or any") from None
 
 
 def mtu(text: str) -> int:
@@ -108,8 +123,11 @@ def endpoint(text: str) -> str:
     """`auto`, or an address or host name with or without a port."""
     host, _ = split_host_port(text) or ("", 0)
     is_name = re.fullmatch(rf"(?:{_LABEL}\.)*(?![0-9]+$){_LABEL}\.?", host.lower())
-    if parse_address(host) is None and not is_name:
+    address = parse_address(host)
+    if address is None and not is_name:
         raise ValueError("not auto, HOST or HOST:PORT")
+    if (address is not None and not is_unicast(address)) or host.lower().rstrip(".") == "localhost":
+        raise ValueError("not an address at which another host can reach us")
     return text
 
 

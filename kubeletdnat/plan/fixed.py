@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from chains.addresses import Destination, host_network
+from chains.addresses import Destination, host_network, is_within
 from chains.ruleset import Balancer, Exemption, Frame, Remap
 from kubeletdnat.config import Config
 
@@ -22,6 +22,8 @@ def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[D
         for address, port in sorted(api, key=Destination.sort_key)
         if any(address in network for network, _ in remote)
     ]
+    remapped = [network for network, _ in remote] if role.dials else []
+    routed = [each for each in config.routed_networks + config.tunnel_networks if is_within(each, remapped)]
     pods = config.cluster_cidrs if role.has_node else ()
     return Frame(
         chain=config.chain_name,
@@ -42,7 +44,8 @@ def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[D
         # The gateway maps back what the control plane has mapped.
         remapped=tuple(each if role.dials else Remap(each.to, each.network) for each in remote),
         exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if role.dials and remote else (),
-        refuses=role.dials,
+        refuses=config.refuses,
+        routed=tuple(dict.fromkeys(routed)),
         is_strict=role.relays and config.wireguard,
         balancers=tuple(
             Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)

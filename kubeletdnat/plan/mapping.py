@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from chains.addresses import Address, Destination, parse_address
+from chains.addresses import ANY_PORT, Address, Destination, is_unicast, parse_address
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.problems import Problem, Reason, quoted
@@ -13,6 +13,8 @@ from kubeletdnat.plan.problems import Problem, Reason, quoted
 MOST_ADDRESSES = 1024
 # Each --extra-port multiplies them, and other nodes wait while they are written.
 MOST_TRANSLATIONS = 4096
+# By default. Below it lie the ports of etcd, databases and webhooks, which a Node could capture.
+_LEAST_KUBELET_PORT = 10000
 # The tiers of a claim to a translation.
 NEEDED, STANDBY = 0, 1
 
@@ -24,17 +26,6 @@ class Addressing(NamedTuple):
     port: int | None = None  # the kubelet's, unless it is refused
     problems: tuple[Problem, ...] = ()
     kubelet_only: frozenset[Address] = frozenset()  # the addresses with no room for the extra ports
-
-
-def is_unicast(address: Address) -> bool:
-    """Not unspecified, loopback, link-local, multicast or broadcast."""
-    # By number: the properties of `ipaddress` take ten times as long.
-    number = int(address)
-    if address.version == 4:
-        return not (
-            number in (0, 2**32 - 1) or number >> 24 == 127 or number >> 16 == 0xA9FE or number >> 28 == 0xE
-        )
-    return not (number <= 1 or number >> 118 == 0x3FA or number >> 120 == 0xFF)
 
 
 def natural_access_address(target: Address, config: Config) -> Address:
@@ -154,6 +145,8 @@ def _candidates(usable: list[tuple[str, Address]], family: int, config: Config) 
 def _refuse_port(port: int, config: Config) -> str:
     if port > 65535:
         return f"its kubelet port {port} is not a port"
-    if config.allowed_ports and port not in config.allowed_ports:
-        return f"its kubelet port {port} is not an --allowed-port"
-    return ""
+    if allowed := config.allowed_ports:
+        is_allowed = port in allowed or ANY_PORT in allowed
+    else:
+        is_allowed = port >= _LEAST_KUBELET_PORT or port == config.default_port
+    return "" if is_allowed else f"its kubelet port {port} is not an --allowed-port"

@@ -12,6 +12,7 @@ from chains.addresses import (
     Destination,
     Network,
     host_network,
+    is_unicast,
     is_within,
     parse_address,
     parse_destination,
@@ -21,7 +22,7 @@ from kubeletdnat.cluster.node import Announcement, Node
 from kubeletdnat.config import Config, values
 from kubeletdnat.plan.claims import Rank, rank
 from kubeletdnat.plan.fixed import MOST_BALANCERS
-from kubeletdnat.plan.mapping import is_unicast, is_usable
+from kubeletdnat.plan.mapping import is_usable
 from kubeletdnat.plan.problems import Problem, Reason, quoted
 
 DEFAULT_PORT = 7838

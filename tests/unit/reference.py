@@ -90,7 +90,10 @@ def recompute(nodes, config, protected=frozenset()):
 
     for node in by_rank if config.role.name == "control-plane" else ():
         port = node.port if node.port > 0 else config.default_port
-        is_good = port < 65536 and port in (config.allowed_ports or [port])
+        is_usual = port >= 10000 or port == config.default_port
+        is_good = port < 65536 and bool(
+            {port, 0} & {*config.allowed_ports} if config.allowed_ports else is_usual
+        )
         roomy = with_extra_ports(node, [port] * is_good, config)
         for _, address in usable(node, config):
             for each in [port] * is_good + list(config.extra_ports) * (address in roomy):

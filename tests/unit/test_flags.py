@@ -1,6 +1,7 @@
 """From arguments and environment to a Config."""
 
 import re
+from dataclasses import replace
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -20,6 +21,10 @@ def configure(arguments, **environment):
     config = sources.build(parser.parse(arguments).given, environment)
     config.check()
     return config
+
+
+def as_controller(arguments, **environment):
+    return sources.build(kubermatic.parse(kubermatic.translate(arguments), environment).given, environment)
 
 
 def test_the_command_line_beats_the_environment():
@@ -68,6 +73,15 @@ def test_durations_are_as_in_go(text, seconds):
         (f"{MESH} --cluster-cidr 10.0.0.0/8", "overlaps --cluster-cidr"),
         (f"{MESH} --cluster-cidr 10.244.0.0/16 --pod-cidr 10.245.0.0/24", "outside --cluster-cidr"),
         (f"{MESH} --endpoint 1.2.3", "not auto"),
+        *(
+            (f"--wireguard --endpoint {host}", "not an address at which another host can reach us")
+            for host in ("0.0.0.0", "[::]:7838", "127.0.0.1:7838", "localhost", "224.0.0.1", "fe80::1")
+        ),
+        ("--wireguard --endpoint 10.254.0.9:7838", "lies in --node-access-network 10.254.0.0/16"),
+        ("--wireguard --endpoint 198.19.0.9", "lies in --member-network"),
+        ("--wireguard --endpoint 250.0.0.9 --remote-network private", "lies in the transit network"),
+        (f"{MESH} --cluster-cidr 10.244.0.0/16 --endpoint 10.244.0.9", "lies in --cluster-cidr"),
+        ("--allowed-port all", "from 1 to 65535, or any"),
         ("--node-access", "unrecognized"),
         ("--exit-code", "unrecognized"),
     ],
@@ -80,6 +94,38 @@ def test_a_bad_flag_is_named_with_its_fault(flags, complaint):
 def test_a_bad_variable_is_named_as_a_variable():
     with pytest.raises(InputError, match="KUBELETDNAT_LOG_DEBUG 'maybe'"):
         configure(["run", *NETWORK], KUBELETDNAT_LOG_DEBUG="maybe")
+
+
+@pytest.mark.parametrize(
+    ("name", "likely"),
+    [
+        ("KUBELETDNAT_REMOTE_NETWORKS", "KUBELETDNAT_REMOTE_NETWORK"),
+        ("KUBELETDNAT_ALLOWED_PORTS", "KUBELETDNAT_ALLOWED_PORT"),
+        ("KUBELETDNAT_ALOWED_PORT", "KUBELETDNAT_ALLOWED_PORT"),
+        ("kubeletdnat_on-clash", "KUBELETDNAT_ON_CLASH"),
+        ("KUBELETDNAT_XYZZY", None),
+    ],
+)
+def test_an_unknown_variable_is_named_with_the_likely_one(name, likely):
+    environment = {name: "1", "KUBELETDNAT_SEAL": "true", "HOME": "/"}
+    assert sources.unknown_variables(environment) == {name: likely}
+
+
+@pytest.mark.parametrize("service", ["KUBELETDNAT", "KUBELETDNAT_WIREGUARD", "KUBELETDNAT_LISTEN"])
+def test_the_links_of_a_service_are_neither_mistakes_nor_settings(service):
+    links = {
+        "SERVICE_HOST": "10.96.0.9",
+        "SERVICE_PORT": "443",
+        "SERVICE_PORT_DNAT_WIREGUARD": "443",
+        "PORT": "udp://10.96.0.9:443",
+        "PORT_443_UDP": "udp://10.96.0.9:443",
+        "PORT_443_UDP_PROTO": "udp",
+        "PORT_443_UDP_PORT": "443",
+        "PORT_443_UDP_ADDR": "10.96.0.9",
+    }
+    environment = {f"{service}_{name}": value for name, value in links.items()}
+    assert sources.unknown_variables(environment) == {}
+    assert configure(["run", *NETWORK], **environment) == configure(["run", *NETWORK])
 
 
 @given(st.sampled_from(sorted(sources.FLAGS)), st.text() | st.text("0123456789.:/[]smh,"))
@@ -99,12 +145,19 @@ def test_go_flags_take_one_dash_or_two_and_a_value_either_way():
         "-v 2 -logtostderr -alsologtostderr=false -pprof-listen-address= -vpn-interface= -log-format JSON"
         " -legacy_stderr_threshold_behavior -alsologtostderrthreshold INFO"
     )
-    config = configure(kubermatic.translate([*arguments.split(), *ignored.split()]))
+    config = as_controller([*arguments.split(), *ignored.split()])
     ours = (
         "run --kubeconfig k --master https://m --chain-name c --log-debug --log-format json --backend "
-        "iptables"
+        "iptables --allowed-port any"
     )
-    assert config == configure([*ours.split(), *NETWORK])
+    assert config == replace(configure([*ours.split(), *NETWORK]), is_kubermatic=True)
+
+
+def test_the_controller_refuses_nothing_and_its_defaults_give_way():
+    assert (as_controller([]).refuses, configure(["run", *NETWORK]).refuses) == (False, True)
+    assert as_controller(["-allowed-port", "10250"]).allowed_ports == (10250,)
+    config = as_controller([], KUBELETDNAT_ALLOWED_PORT="10250", KUBELETDNAT_BACKEND="nftables")
+    assert (config.allowed_ports, config.backend) == ((10250,), "nftables")
 
 
 @pytest.mark.parametrize(

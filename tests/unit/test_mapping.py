@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chains.addresses import parse_address, parse_destination
+from chains.addresses import is_unicast, parse_address, parse_destination
 from kubeletdnat.cli import parser
 from kubeletdnat.cluster.files import read_nodes
 from kubeletdnat.cluster.node import Node, NodeAddress
 from kubeletdnat.config import sources
-from kubeletdnat.plan.mapping import MOST_ADDRESSES, is_unicast
+from kubeletdnat.plan.mapping import MOST_ADDRESSES
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.plan.pool import sequence
 from tests.unit.observing import observed
@@ -140,6 +140,13 @@ def test_cidr_flags_rule_addresses_out(flags):
         (-1, "--default-kubelet-port 10255", [10255], False),
         (10250, "--extra-port 9100 --extra-port 10250", [9100, 10250], False),
         (65536, "", [], True),
+        (65536, "--allowed-port any", [], True),
+        (9999, "", [], True),
+        (10000, "", [10000], False),
+        (443, "--default-kubelet-port 443", [443], False),
+        (443, "--allowed-port any", [443], False),
+        (443, "--allowed-port 443", [443], False),
+        (10250, "--allowed-port 443", [], True),
         (2379, "--allowed-port 10250", [], True),
         (2379, "--allowed-port 10250 --extra-port 9100", [9100], True),
     ],

@@ -37,7 +37,7 @@ def any_config(rng, **fixed):
         host_bits=rng.choice([None, None, 1]),
         target_types=rng.choice([("InternalIP",), ("InternalIP", "ExternalIP"), ("ExternalIP",)]),
         extra_ports=rng.choice([(), (), (9100,), (10250,)]),
-        allowed_ports=rng.choice([(), (), (10250,)]),
+        allowed_ports=rng.choice([(), (), (10250,), (0,)]),
         exclude_cidrs=rng.choice([(), (), (ip_network("10.3.0.0/30"),)]),
     )
     return dataclasses.replace(config, **fixed)
@@ -52,7 +52,7 @@ def any_node(rng, name):
             NodeAddress(rng.choice(["InternalIP", "InternalIP", "ExternalIP"]), rng.choice(ADDRESSES))
             for _ in range(rng.randint(0, 4))
         ),
-        port=rng.choice([0, 10250, 10250, 10351, 70000]),
+        port=rng.choice([0, 10250, 10250, 10351, 443, 70000]),
     )
 
 

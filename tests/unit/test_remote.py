@@ -83,7 +83,8 @@ def test_any_text_is_a_value_or_a_plain_refusal(text):
         ("--remote-network 10.1.0.0/16=127.1.0.0/16", "cannot be routed"),
         ("--remote-network 10.1.0.0/16=10.254.0.0/16", "overlaps --node-access-network 10.254.0.0/16"),
         ("--remote-network 10.1.0.0/16=10.1.0.0/16", "overlaps --remote-network 10.1.0.0/16"),
-        ("--remote-network 10.0.0.0/9,10.96.0.0/12", "overlaps the transit network of 10.96.0.0/12"),
+        ("--remote-network 10.0.0.0/9,172.16.0.0/12=250.96.0.0/12", "overlaps the transit network of 172.16"),
+        ("--remote-network 10.0.0.0/8 --route 10.0.0.0/8", "which needs no route"),
         ("--remote-network 10.1.0.0/16,10.1.0.0/16=240.1.0.0/16", "has two transit networks"),
         ("--remote-network 10.1.0.0/16 --route 10.1.2.0/24", "which needs no route"),
         ("--remote-network 10.1.0.0/16 --wireguard --role node --node-name n", "not for --role node"),
@@ -97,6 +98,32 @@ def test_any_text_is_a_value_or_a_plain_refusal(text):
 def test_a_mistake_is_named(flags, complaint):
     with pytest.raises(InputError, match=re.escape(complaint)):
         configure(flags)
+
+
+@given(private_networks(), private_networks(), st.integers(0, 2**128))
+def test_nested_networks_are_accepted_and_map_as_each_does_alone(one, other, offset):
+    dialled = Destination(one[offset % one.num_addresses], 443)
+    both, alone = (fixed.frame(configure(f"--remote-network {each}")) for each in (f"{one},{other}", one))
+    assert both.remap(dialled) == alone.remap(dialled)
+
+
+@pytest.mark.parametrize(
+    ("flags", "networks"),
+    [
+        ("private", PRIVATE[:4]),
+        ("private --node-access-network fd00:254::/64 --wireguard", PRIVATE),
+        ("private,fd00:96::/108", [*PRIVATE, "fd00:96::/108"]),
+        ("203.0.113.0/24=240.0.0.0/24,private", [*PRIVATE[:4], "203.0.113.0/24"]),
+        ("private,10.0.0.0/8=240.0.0.0/8", [*PRIVATE[1:4], "10.0.0.0/8"]),
+        ("private --route 10.1.0.0/16 --wireguard --cluster-cidr 10.244.0.0/16", PRIVATE[:4]),
+        ("private --wireguard --member-network 100.100.0.0/24 --endpoint 10.0.0.1", PRIVATE[:4]),
+        ("private --route 100.64.0.0/10", PRIVATE[:3]),
+        ("private --route 100.64.0.0/10 --role gateway", PRIVATE[:4]),
+        ("private --wireguard --cluster-cidr 100.64.0.0/10 --role gateway", PRIVATE[:3]),
+    ],
+)
+def test_private_is_every_private_range_that_has_no_other_way(flags, networks):
+    assert [str(network) for network, _ in configure(f"--remote-network {flags}").remote_networks] == networks
 
 
 def test_without_the_flags_nothing_is_kept_local():
