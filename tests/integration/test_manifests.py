@@ -7,7 +7,7 @@ import yaml
 
 from kubeletdnat.plan.topology import DEFAULT_PORT
 from tests.lab import consistently, eventually, manifests
-from tests.lab.accounts import LEASES, Accounts
+from tests.lab.accounts import BOARDS, GATEWAYS, LEASES, REPLICAS, Accounts
 from tests.lab.manifests import MANIFESTS, NAMESPACE, build, of_kind
 from tests.lab.programs import LabError
 
@@ -22,6 +22,13 @@ RIGHTS = {
     "mesh/cluster": (SERVICE_ACCOUNT + "kubeletdnat-node", READ | {"patch"}, {"list", "watch"}),
     "gateways/control-plane": ("kubeletdnat", READ, WRITE),
     "gateways/cluster": (SERVICE_ACCOUNT + "kubeletdnat-wireguard-gateway", {"list", "watch"}, WRITE),
+}
+# The boards that a part reads, and the one that it writes.
+BOARD_RIGHTS = {
+    "mesh/control-plane": (BOARDS, REPLICAS),
+    "mesh/cluster": ([REPLICAS], None),
+    "gateways/control-plane": (BOARDS, REPLICAS),
+    "gateways/cluster": (BOARDS, GATEWAYS),
 }
 PARTS = [*RIGHTS, "monitoring", "components/openvpn-server", "mesh/uninstall"]
 JOB = {
@@ -151,6 +158,19 @@ def test_a_component_refuses_a_platform_that_it_cannot_patch(tmp_path, platform,
         build(manifests.with_workload(tmp_path, own, {"KUBELETDNAT_SEAL": "true"}, component))
 
 
+def test_a_gateway_whose_only_ipv6_is_its_cluster_cidr_turns_ready(api, accounts, host, tmp_path):
+    values = {"KUBELETDNAT_CLUSTER_CIDR": "fd00:244::/48"}
+    part = manifests.edited(tmp_path / "copy", "gateways/cluster", values)
+    accounts.install(objects := build(part))
+    (workload,) = of_kind(objects, "Deployment")
+    (forwarding,) = workload["spec"]["template"]["spec"]["initContainers"]
+
+    host.run(*forwarding["command"], env=manifests.settings(objects)[1])
+    host.sh("mount -n --bind -o ro /proc/sys /proc/sys")
+    accounts.run(host, part).wait_ready()
+    assert host.sh("cat /proc/sys/net/ipv6/conf/all/forwarding") == "1\n"
+
+
 @pytest.mark.parametrize("part", RIGHTS)
 def test_a_role_may_do_nothing_else(api, accounts, part):
     user, on_nodes, on_leases = RIGHTS[part]
@@ -162,14 +182,20 @@ def test_a_role_may_do_nothing_else(api, accounts, part):
         answer = manifests.kubectl(api, [review | {"spec": {"namespace": namespace}}], *options)
         status = json.loads(answer.stdout)["status"]
         return {
-            (target, verb)
+            (target + name, verb)
             for rule in status["resourceRules"] + status["nonResourceRules"]
             for target in rule.get("resources") or rule["nonResourceURLs"]
+            for name in [f"/{name}" for name in rule.get("resourceNames", [])] or [""]
             for verb in rule["verbs"]
         }
 
     anybody = allowed(f"{user}-stranger", NAMESPACE)
     everywhere = {("nodes", verb) for verb in on_nodes}
+    read, own = BOARD_RIGHTS.get(part, ([], None))
+    everywhere |= {
+        (f"validatingadmissionpolicies/{name}", verb) for name in read for verb in ("list", "watch")
+    }
+    everywhere |= {(f"validatingadmissionpolicies/{own}", verb) for verb in ("create", "patch") if own}
     assert allowed(user, "kube-system") - anybody == everywhere
     assert allowed(user, NAMESPACE) - anybody == everywhere | {("leases", verb) for verb in on_leases}
 

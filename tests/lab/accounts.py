@@ -25,6 +25,8 @@ _COLLECTIONS = {
     "ValidatingAdmissionPolicyBinding": f"{_ADMISSION}/validatingadmissionpolicybindings",
 }
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
+POLICIES, BINDINGS = (_COLLECTIONS[f"ValidatingAdmissionPolicy{kind}"] for kind in ("", "Binding"))
+REPLICAS, GATEWAYS = BOARDS = ("kubeletdnat-replicas", "kubeletdnat-gateways")
 
 
 class Accounts:

@@ -5,6 +5,15 @@ kubeletdnat-control-plane:
   ClusterRole:
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
 kubeletdnat-member:
+  ClusterRole:
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [kubeletdnat-replicas, kubeletdnat-gateways]
+      verbs: [list, watch]
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [kubeletdnat-replicas]
+      verbs: [create, patch]
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
 kubeletdnat-service-checks:
@@ -25,11 +34,23 @@ kubeletdnat-events:
 kubeletdnat-wireguard-gateway:
   ClusterRole:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [kubeletdnat-replicas, kubeletdnat-gateways]
+      verbs: [list, watch]
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [kubeletdnat-gateways]
+      verbs: [create, patch]
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
 kubeletdnat-node:
   ClusterRole:
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies]
+      resourceNames: [kubeletdnat-replicas]
+      verbs: [list, watch]
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
 kubeletdnat-gateway:

@@ -15,7 +15,7 @@ spec:
             - -ec
             - |
               echo 1 > /proc/sys/net/ipv4/ip_forward
-              case "$KUBELETDNAT_NODE_ACCESS_NETWORK $KUBELETDNAT_ROUTE $KUBELETDNAT_REMOTE_NETWORK" in
+              case "$KUBELETDNAT_NODE_ACCESS_NETWORK $KUBELETDNAT_ROUTE $KUBELETDNAT_REMOTE_NETWORK $KUBELETDNAT_CLUSTER_CIDR" in
                   *:*) echo 1 > /proc/sys/net/ipv6/conf/all/forwarding
               esac
           envFrom:

@@ -1,0 +1,38 @@
+# A member whose Lease is refused or delayed announces itself in an annotation of its board. No webhook is ever asked
+# about this kind of object, and a policy without a binding does nothing. Never bind these: members may change them.
+# The defaults are spelt out, or a server-side apply would conflict with a member that has put its board back.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kubeletdnat-replicas
+spec:
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [kubeletdnat.io]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [nothing]
+        scope: "*"
+  validations:
+    - expression: "true"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kubeletdnat-gateways
+spec:
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [kubeletdnat.io]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [nothing]
+        scope: "*"
+  validations:
+    - expression: "true"
