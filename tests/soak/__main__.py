@@ -41,7 +41,7 @@ def main() -> int:
     context = multiprocessing.get_context("spawn")
     with context.Pool(min(options.jobs, len(counts)), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         runs = [
-            pool.apply_async(soak, (*run, count, options.seed), callback=_show)
+            pool.apply_async(soak, (*run, count, options.seed, options.only), callback=_show)
             for run, count in counts.items()
         ]
         for run in runs:
@@ -65,6 +65,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="(default: a new one)")
     parser.add_argument("--topology", action="append", choices=SHARES, help="repeatable (default: all)")
     parser.add_argument("--backend", action="append", choices=BACKENDS, help="repeatable (default: all)")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="of the WireGuard faults' names")
     parser.add_argument("--jobs", type=_positive, default=3, help="runs at once (default: 3)")
     return parser.parse_args()
 

@@ -19,7 +19,7 @@ STABLE = [
     Stable(f"anchor-{n}", f"10.1.{n}.{n * 9}", f"fd00:10::{n}:{n * 9:x}", f"192.0.2.{n * 9}")
     for n in (1, 2, 3)
 ]
-_PORTS = (KUBELET_PORT, KUBELET_PORT, 10351, 0)
+_PORTS = (KUBELET_PORT, KUBELET_PORT, 10351, 0, 5432)  # the last is not allowed
 _VISITORS = 8
 
 

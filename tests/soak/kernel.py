@@ -15,11 +15,11 @@ MAX_CHAIN_RULES = 12
 ROUTE_PROTOCOL = 107
 FORWARDING = ("net.ipv4.ip_forward", "net.ipv4.conf.tun0.forwarding", "net.ipv6.conf.all.forwarding")
 
-_ELEMENT = re.compile(r"(\S+)(?: \. (\d+))? : (\S+),")
+_ELEMENT = re.compile(r"(\S+)(?: \. (\d+))?(?: : (\S+))?,")
 _BRANCH = re.compile(r"-d (\S+) -j (KDNAT-\S+)")
 _DNAT = re.compile(
     r"-d (?P<address>\S+)/(?:32|128)(?: -p tcp -m tcp --dport (?P<port>\d+))?"
-    r" -j DNAT --to-destination \[?(?P<to>[0-9a-f.:]+?)\]?(?(port):(?P=port))"
+    r" -j DNAT --to-destination (?:127\.0\.0\.1:9|\[::1\]:9|\[?(?P<to>[0-9a-f.:]+?)\]?(?(port):(?P=port)))"
 )
 
 
@@ -83,7 +83,7 @@ def _read_nftables(text: str, reading: Reading) -> None:
             continue
         if element := _ELEMENT.fullmatch(line):
             address, port, to = element.groups()
-            reading.translations.append(((address, port and int(port)), to))
+            reading.translations.append(((address, port and int(port)), to or oracle.REFUSED))
         elif line.endswith("{"):
             block, position = line.removesuffix(" {"), 0
             reading.frame.append(block)
@@ -112,7 +112,7 @@ def _read_iptables(table: str, body: str, reading: Reading) -> None:
                 walk(branch[2], [*path, ip_network(branch[1])])
             elif (dnat := _DNAT.fullmatch(rule)) and all(ip_address(dnat["address"]) in net for net in path):
                 port = dnat["port"] and int(dnat["port"])
-                reading.translations.append(((dnat["address"], port), dnat["to"]))
+                reading.translations.append(((dnat["address"], port), dnat["to"] or oracle.REFUSED))
             else:
                 reading.frame.append(f"{table} {chain}: {rule}")
 

@@ -18,11 +18,13 @@ class Report:
     backend: str
     seed: int
     planned: int
+    only: str = ""  # a pattern for the names of the faults
     seconds: float = 0
     faults: Counter[str] = field(default_factory=Counter)  # those that passed
     counts: Counter[str] = field(default_factory=Counter)
     excused: Counter[str] = field(default_factory=Counter)  # connects, by fault
     repairs: dict[str, list[float]] = field(default_factory=dict)  # in seconds
+    durations: Counter[str] = field(default_factory=Counter)  # seconds in all, by fault
     api_away: Counter[str] = field(default_factory=Counter)  # by fault
     losses: dict[str, Counter[str]] = field(default_factory=dict)  # what WireGuard's faults were excused
     fault: str = ""  # the present one
@@ -49,6 +51,8 @@ class Report:
         yield f"Seed:   {self.seed}"
         yield f"Fault:  {'; '.join(self.story)}"
         options = f"--topology {self.topology} --backend {self.backend} --faults {self.planned}"
+        if self.only:
+            options += f' --only "{self.only}"'
         yield f"Repeat: make soak ARGS='--seed {self.seed} {options}'"
         yield str(self.failure)
 
@@ -79,6 +83,8 @@ class Report:
     def _wireguard_figures(self) -> Iterator[str]:
         yield _row("Faults", _tally(self.faults))
         yield _row("Counts", _tally(self.counts))
+        means = (f"{name} {self.durations[name] / count:.0f}" for name, count in sorted(self.faults.items()))
+        yield _row("Seconds", ", ".join(means))
         for fault, losses in sorted(self.losses.items()):
             yield _row("Excused", f"{fault}: {_tally(losses)}")
 

@@ -14,8 +14,8 @@ from .rig import Rig
 from .wireguard import run as wireguard
 
 
-def soak(topology: str, backend: str, count: int, seed: int) -> Report:
-    report = Report(topology, backend, seed, count, story=["none yet"])
+def soak(topology: str, backend: str, count: int, seed: int, only: str) -> Report:
+    report = Report(topology, backend, seed, count, only, story=["none yet"])
     began = time.monotonic()
     with Lab() as lab:
         try:

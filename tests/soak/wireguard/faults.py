@@ -7,11 +7,11 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
-from tests.lab import eventually
+from tests.lab import Host, eventually
 from tests.lab.mesh import Machine
 
 from ..end import DEADLINE
-from .rig import Rig
+from .rig import Rig, stop
 
 
 class Fault(NamedTuple):
@@ -19,6 +19,7 @@ class Fault(NamedTuple):
     weight: int
     strike: Callable[[Rig, Machine, Random], None]
     at: str = "replicas"  # the list of the world's from which the victim comes
+    needs_api: bool = False  # so the API server is never taken away as well
 
 
 # A controller alone. Its link lives, so nothing is excused.
@@ -29,7 +30,7 @@ def _kill_controller(rig: Rig, victim: Machine, random: Random) -> None:
         victim.agent.kill()
         time.sleep(random.uniform(0, 1.6))
         victim.start()
-        _linger(rig)
+        linger(rig)
     victim.agent.wait_ready(DEADLINE)
     if victim in rig.world.replicas:
         rig.wait_steady(rig.through(victim))
@@ -44,9 +45,9 @@ def _freeze_controller(rig: Rig, victim: Machine, random: Random) -> None:
 
 def _roll_agent(rig: Rig, node: Machine, _random: Random) -> None:
     with rig.api_away():
-        _stop(node)
+        stop(node)
         node.start()
-        _linger(rig)
+        linger(rig)
     node.agent.wait_ready(DEADLINE)
 
 
@@ -62,7 +63,7 @@ def _frozen(machine: Machine) -> Iterator[None]:
 
 
 @contextmanager
-def _cut_off(machine: Machine) -> Iterator[None]:
+def cut_off(machine: Machine) -> Iterator[None]:
     machine.set_cable("down")
     yield
     machine.set_cable("up")
@@ -87,9 +88,21 @@ def _silence_gateway(how: Callable, rig: Rig, gateway: Machine, _random: Random)
 def _flush(routers: Callable, rig: Rig, _victim: Machine, _random: Random) -> None:
     with rig.api_away(), rig.outage(rig.paths):
         for router in routers(rig.world):
-            # The tool gives up if a flow ends between its listing and its deleting.
-            delete = partial(router.run, "conntrack", "--delete", "--proto", "udp", check=False)
-            eventually(lambda delete=delete: delete().returncode, DEADLINE, equals=0)
+            forget_flows(router, "udp")
+
+
+def forget_flows(host: Host, protocol: str) -> int:
+    """Gives how many there were."""
+    deleted = []
+
+    def delete() -> bool:
+        result = host.run("conntrack", "--delete", "--proto", protocol, check=False)
+        deleted.extend(result.stdout.splitlines())
+        return "have been deleted" in result.stderr
+
+    # The tool gives up if a flow ends between its listing and its deleting.
+    eventually(delete, DEADLINE)
+    return len(deleted)
 
 
 def _kill_wireguard(rig: Rig, victim: Machine, _random: Random) -> None:
@@ -112,7 +125,7 @@ def _kill_agents_pod(rig: Rig, node: Machine, _random: Random) -> None:
             node.signal_helper("KILL")
             time.sleep(0.5)
             node.start()
-            _linger(rig)
+            linger(rig)
         node.agent.wait_ready(DEADLINE)
 
 
@@ -126,16 +139,10 @@ def _kill_gateway(rig: Rig, gateway: Machine, _random: Random) -> None:
     rig.wait_for_standby()
 
 
-def _roll_gateway(rig: Rig, gateway: Machine, _random: Random) -> None:
+def roll_gateway(rig: Rig, gateway: Machine, _random: Random) -> None:
     (heir := rig.world.add_gateway()).start().wait_ready(DEADLINE)
     rig.meet(heir)
-    # With no API server it cannot say that it is leaving, so the replicas fail over.
-    if rig.absence:
-        rig.wait_for_standby()
-    with rig.api_away(), rig.without(gateway), rig.outage(rig.through(gateway), is_handover=not rig.absence):
-        _stop(gateway)
-        rig.world.remove(gateway)
-    rig.wait_for_standby()
+    rig.hand_over(gateway)
 
 
 def _kill_replica(rig: Rig, replica: Machine, _random: Random) -> None:
@@ -143,25 +150,17 @@ def _kill_replica(rig: Rig, replica: Machine, _random: Random) -> None:
     with rig.api_away():
         rig.world.remove(replica)
         (heir := rig.world.add_replica()).start()
-        _linger(rig)
+        linger(rig)
     rig.admit(heir)
 
 
-def _roll_replica(rig: Rig, replica: Machine, _random: Random) -> None:
+def roll_replica(rig: Rig, replica: Machine, _random: Random) -> None:
     (heir := rig.world.add_replica()).start()
     rig.admit(heir)
-    rig.dismiss(replica)
-    with rig.api_away():
-        _stop(replica)
-        rig.world.remove(replica)
+    rig.retire(replica)
 
 
-def _stop(machine: Machine) -> None:
-    status = machine.agent.stop(DEADLINE)
-    assert status == 0, f"{machine.name} exited with {status} on SIGTERM"
-
-
-def _linger(rig: Rig) -> None:
+def linger(rig: Rig) -> None:
     """Lets a controller that is starting meet the absence of the API server."""
     if rig.absence:
         time.sleep(1)
@@ -173,9 +172,9 @@ def _shared(slow: int) -> tuple[Fault, ...]:
         Fault("replica's controller killed", 4, _kill_controller),
         Fault("replica's controller frozen", 4, _freeze_controller),
         Fault("replica killed", 2, _kill_replica),
-        Fault("replica rolled", 2, _roll_replica),
+        Fault("replica rolled", 2, roll_replica),
         Fault("replica frozen", 4, partial(_silence, _frozen)),
-        Fault("replica cut off", 4, partial(_silence, _cut_off)),
+        Fault("replica cut off", 4, partial(_silence, cut_off)),
         Fault("replica's wireguard-go killed", slow, _kill_wireguard),
         Fault("balancer flushed", slow, partial(_flush, lambda world: [world.balancer.host])),
         Fault("NAT flushed", slow, partial(_flush, lambda world: [world.router])),
@@ -183,26 +182,24 @@ def _shared(slow: int) -> tuple[Fault, ...]:
     )
 
 
-FAULTS = {
-    "gateways": (
-        *_shared(slow=3),
-        Fault("gateway's controller killed", 4, _kill_controller, "gateways"),
-        Fault("gateway's controller frozen", 3, _freeze_controller, "gateways"),
-        Fault("gateway killed", 4, _kill_gateway, "gateways"),
-        Fault("gateway rolled", 4, _roll_gateway, "gateways"),
-        Fault("gateway frozen", 4, partial(_silence_gateway, _frozen), "gateways"),
-        Fault("gateway cut off", 4, partial(_silence_gateway, _cut_off), "gateways"),
-        Fault("gateway's wireguard-go killed", 4, _kill_wireguard, "gateways"),
-    ),
-    # A node takes 16 s to give up a flow.
-    "mesh": (
-        *_shared(slow=1),
-        Fault("agent's controller killed", 4, _kill_controller, "workers"),
-        Fault("agent's controller frozen", 3, _freeze_controller, "workers"),
-        Fault("agent killed", 2, _kill_agents_pod, "workers"),
-        Fault("agent rolled", 3, _roll_agent, "workers"),
-        Fault("agent frozen", 4, partial(_silence, _frozen), "workers"),
-        Fault("node cut off", 4, partial(_silence, _cut_off), "workers"),
-        Fault("agent's wireguard-go killed", 1, _kill_wireguard, "workers"),
-    ),
-}
+GATEWAYS = (
+    *_shared(slow=3),
+    Fault("gateway's controller killed", 4, _kill_controller, "gateways"),
+    Fault("gateway's controller frozen", 3, _freeze_controller, "gateways"),
+    Fault("gateway killed", 4, _kill_gateway, "gateways"),
+    Fault("gateway rolled", 4, roll_gateway, "gateways"),
+    Fault("gateway frozen", 4, partial(_silence_gateway, _frozen), "gateways"),
+    Fault("gateway cut off", 4, partial(_silence_gateway, cut_off), "gateways"),
+    Fault("gateway's wireguard-go killed", 4, _kill_wireguard, "gateways"),
+)
+# A node takes 16 s to give up a flow.
+MESH = (
+    *_shared(slow=1),
+    Fault("agent's controller killed", 4, _kill_controller, "workers"),
+    Fault("agent's controller frozen", 3, _freeze_controller, "workers"),
+    Fault("agent killed", 2, _kill_agents_pod, "workers"),
+    Fault("agent rolled", 3, _roll_agent, "workers"),
+    Fault("agent frozen", 4, partial(_silence, _frozen), "workers"),
+    Fault("node cut off", 4, partial(_silence, cut_off), "workers"),
+    Fault("agent's wireguard-go killed", 1, _kill_wireguard, "workers"),
+)

@@ -4,9 +4,9 @@ import re
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from tests.lab import KUBELET_PORT, ApiServer, Lab, eventually
+from tests.lab import KUBELET_PORT, Lab, eventually
 from tests.lab.mesh import Machine, Replica
 
 from ..end import DEADLINE
@@ -17,17 +17,13 @@ from .world import World, answers
 
 # A caller may drop a flow just as it begins to work, and a verdict may be on its way. So we look twice.
 _SECOND_LOOK = 0.4
-_CUT = """
-table inet lab_cut { chain arriving { type filter hook input priority 0
-    iifname "client*" meta l4proto tcp reject with tcp reset; }; }
-"""
 
 
 class Rig:
     def __init__(self, lab: Lab, report: Report) -> None:
         self.report, self.ledger = report, Ledger()
-        self.api = ApiServer(lab.host("api"))
-        self.world = world = World(lab, self.api, report.backend, is_mesh=report.topology == "mesh")
+        self.world = world = World(lab, report.backend, is_mesh=report.topology == "mesh")
+        self.api = world.api
         self.absence: str | None = None  # how the API server is to be away in the present fault
         self.paths: list[Path] = []
         self.in_use: dict[Replica, Machine | None] = {}
@@ -38,6 +34,7 @@ class Rig:
             self.meet(gateway)
         self.paths = [path for replica in world.replicas for path in self._paths_from(replica)]
         self.wait_steady(self.paths)
+        world.policy.install("Fail")
         self.in_use = {replica: self._gateway_of(replica) for replica in world.replicas}
         for path in self.paths:
             path.start()
@@ -56,21 +53,42 @@ class Rig:
         assert gateway.known_key
         self._tunnel_addresses[gateway] = eventually(gateway.tunnel_addresses, DEADLINE)[0]
 
-    def admit(self, replica: Replica) -> None:
+    def admit(self, *replicas: Replica) -> None:
         """A new replica dials as soon as it is ready. Until it is found, its connects may only wait."""
-        replica.agent.wait_ready(DEADLINE)
-        paths = self._paths_from(replica)
+        for replica in replicas:
+            replica.agent.wait_ready(DEADLINE)
+        paths = [path for replica in replicas for path in self._paths_from(replica)]
         self.paths += paths
         with self.outage(paths):
             for path in paths:
                 path.start()
 
     def dismiss(self, replica: Replica) -> None:
-        """Its clients end with its pod."""
+        """Its clients end with its pod, and so does an API server."""
         for path in self.through(replica):
             self.paths.remove(path)
             path.close()
         del self.in_use[replica]
+        if replica is self.api.home:
+            self.note("the API server ends with it")
+            self.ledger.count("API server replaced with its pod")
+            self.api.evict()
+
+    def retire(self, replica: Replica) -> None:
+        self.dismiss(replica)
+        with self.api_away():
+            stop(replica)
+            self.world.remove(replica)
+
+    def hand_over(self, gateway: Machine) -> None:
+        # With no API server it cannot say that it is leaving, so the replicas fail over.
+        if self.absence:
+            self.wait_for_standby()
+        paths = self.through(gateway)
+        with self.api_away(), self.without(gateway), self.outage(paths, is_handover=not self.absence):
+            stop(gateway)
+            self.world.remove(gateway)
+        self.wait_for_standby()
 
     def through(self, machine: Machine) -> list[Path]:
         """The paths that depend on it. A standby gateway has none."""
@@ -80,24 +98,24 @@ class Rig:
 
     @contextmanager
     def api_away(self) -> Iterator[None]:
+        """In the manner that was dealt, if any. One that has ended with its pod is started afterwards."""
         api = self.api
-        if self.absence == "frozen":
-            with api.process.paused():
-                yield
-        elif self.absence == "cut off":
-            api.host.nft(_CUT)
-            yield
-            api.host.nft("delete table inet lab_cut\n")
-        elif self.absence == "killed":
+        if self.absence == "killed":
             api.stop()
+        manners = {"frozen": api.process.paused, "cut off": api.cut_off} if api.process.running else {}
+        with manners.get(self.absence, nullcontext)():
             yield
-            api.start()
-        else:
-            yield
+        if not api.process.running:
+            self.world.start_api()
 
     @contextmanager
-    def outage(self, paths: list[Path], *, is_handover: bool = False) -> Iterator[None]:
-        """Lasts until these paths work again. They may be delayed, and lose only if their gateway changed."""
+    def outage(
+        self, paths: list[Path], *, is_handover: bool = False, may_reset: bool = False
+    ) -> Iterator[None]:
+        """Lasts until these paths work again. They may be delayed, and lose only if their gateway changed.
+
+        `may_reset` is for a fault that itself destroys the translations of open connections.
+        """
         fault = self.report.fault
         for path in paths:
             path.begin_outage()
@@ -113,9 +131,10 @@ class Rig:
         self.in_use |= now
         self.report.counts["moves"] += len(moved)
         on_move = {CUT_SHORT, RESET} | (set() if is_handover else {FAILED})
+        on_stay = {CUT_SHORT, RESET} if may_reset else set()
         for path in paths:
             counts, details = path.outcome()
-            excused = {DELAYED, *(on_move if path.replica in moved else ())}
+            excused = {DELAYED, *(on_move if path.replica in moved else on_stay)}
             for what, count in counts.items():
                 if what in excused:
                     self.report.counts[what] += count
@@ -161,6 +180,8 @@ class Rig:
         ]
         for path in self.paths:
             path.try_everything()
+        if trouble := self.world.policy.trouble():
+            found.append(trouble)
         for replica, gateway in self.in_use.items():
             if self._gateway_of(replica) is not gateway:
                 found.append(f"{replica.name} left {gateway.name}, with no excuse")
@@ -190,6 +211,11 @@ class Rig:
 
     def _paths_from(self, replica: Replica) -> list[Path]:
         return [Path(replica, each, self.world.targets(each), self.ledger) for each in self.world.workers]
+
+
+def stop(machine: Machine) -> None:
+    status = machine.agent.stop(DEADLINE)
+    assert status == 0, f"{machine.name} exited with {status} on SIGTERM"
 
 
 def _answering(replica: Replica) -> int:

@@ -1,5 +1,7 @@
 """One run in a WireGuard topology."""
 
+import re
+import time
 from contextlib import closing
 from copy import deepcopy
 
@@ -7,18 +9,25 @@ from tests.lab import Lab
 
 from ..dealing import deal, seeded
 from ..report import Report
-from .faults import FAULTS, Fault
+from . import faults, lockouts, misdirections
+from .faults import Fault
 from .proofs import prove_checks
 from .rig import Rig
 
+FAULTS = {"gateways": faults.GATEWAYS + lockouts.FAULTS + misdirections.FAULTS, "mesh": faults.MESH}
 # How the API server is away. Starting it again costs as much as several faults.
 _ABSENCES = {None: 62, "frozen": 18, "cut off": 18, "killed": 2}
 
 
-def schedule(topology: str, backend: str, count: int, seed: int) -> list[tuple[Fault, str | None]]:
+def schedule(
+    topology: str, backend: str, count: int, seed: int, only: str = ""
+) -> list[tuple[Fault, str | None]]:
     random = seeded(seed, topology, backend)
-    faults = deal(FAULTS[topology], backend, count, seed)
-    return [(fault, random.choices(list(_ABSENCES), list(_ABSENCES.values()))[0]) for fault in faults]
+    kinds = [fault for fault in FAULTS[topology] if re.search(only, fault.name)]
+    assert kinds, f"no fault matches {only!r}"
+    absences = random.choices(list(_ABSENCES), list(_ABSENCES.values()), k=count)
+    dealt = zip(deal(kinds, backend, count, seed), absences, strict=True)
+    return [(fault, None if fault.needs_api else absence) for fault, absence in dealt]
 
 
 def run(lab: Lab, report: Report) -> None:
@@ -33,8 +42,8 @@ def run(lab: Lab, report: Report) -> None:
 
 
 def _strike_all(rig: Rig, report: Report) -> None:
-    faults = schedule(report.topology, report.backend, report.planned, report.seed)
-    for number, (fault, rig.absence) in enumerate(faults, 1):
+    dealt = schedule(report.topology, report.backend, report.planned, report.seed, report.only)
+    for number, (fault, rig.absence) in enumerate(dealt, 1):
         random = seeded(report.seed, report.topology, report.backend, number)
         victim = random.choice(getattr(rig.world, fault.at))
         report.fault, before = fault.name, report.story[0]
@@ -46,6 +55,8 @@ def _strike_all(rig: Rig, report: Report) -> None:
         if fault.at == "gateways" and not rig.through(victim):
             rig.note("it is a standby")
             report.counts["faults at a standby"] += 1
+        began = time.monotonic()
         fault.strike(rig, victim, random)
         rig.check()
+        report.durations[fault.name] += time.monotonic() - began
         report.passed(fault.name)

@@ -4,18 +4,43 @@ import itertools
 import re
 import socket
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
 
-from tests.lab import ACCESS_V4, ACCESS_V6, ApiServer, Host, Lab
+from tests.lab import ACCESS_V4, ACCESS_V6, Host, Lab, LabError, eventually
 from tests.lab.gateways import Gateways
 from tests.lab.host import Argument
 from tests.lab.mesh import Machine, Mesh, Replica, Worker
 
+from ..end import DEADLINE
 from ..traffic import OWN_PORTS, Target
+from .api import ApiInReplica, Policy
 
-# Replicas may send WireGuard, and the error for a closed port while it is dead.
+# Short, so that faults can outlast it. In the mesh, a node takes 16 s to give up a flow.
+MEMBER_TTL, _MESH_MEMBER_TTL = 10, 40
+DATABASE_PORT, HTTPS_PORT = 5432, 443
+
+
+class Twin(NamedTuple):
+    """A kubelet that has a Node only during a fault."""
+
+    name: str
+    address: str
+    is_remote: bool  # whether a remote network holds it
+
+
+# Each junior clashes with an elder. They are in this order by name too, since ages have whole seconds.
+_TWINS_NETWORK = "10.8.0.0/15"
+ELDERS = [Twin("elder-remote", "10.8.1.5", True), Twin("elder", "10.20.2.5", False)]
+JUNIORS = [Twin("junior-remote", "10.9.1.5", True), Twin("junior", "10.21.2.5", False)]
+TWINS = ELDERS + JUNIORS
+IMPOSTOR = Twin("impostor", "10.20.3.5", False)
+
+# Replicas may call their database, and send WireGuard and the error for a closed port while it is dead.
 _SEED = """
 iifname != "br0" accept
 udp sport 7838 accept
+fib daddr type local tcp dport 5432 accept
 icmp type destination-unreachable icmp code port-unreachable accept
 icmpv6 type destination-unreachable icmpv6 code port-unreachable accept
 icmpv6 type { 133-137, 143 } accept
@@ -34,12 +59,14 @@ _CLUSTER = (
 _WATCH = """
 table inet lab_leaks {{
     counter leaked {{ }}
-    set tcp4 {{ typeof ip saddr . tcp sport . ip daddr . tcp dport . tcp flags; flags dynamic; }}
-    set tcp6 {{ typeof ip6 saddr . tcp sport . ip6 daddr . tcp dport . tcp flags; flags dynamic; }}
+    set tcp4 {{ typeof ip saddr . tcp sport . ip daddr . tcp dport; flags dynamic; }}
+    set tcp6 {{ typeof ip6 saddr . tcp sport . ip6 daddr . tcp dport; flags dynamic; }}
+    set kinds {{ typeof tcp flags; flags dynamic; }}
     chain leaking {{
         counter name leaked
-        add @tcp4 {{ ip saddr . tcp sport . ip daddr . tcp dport . tcp flags }}
-        add @tcp6 {{ ip6 saddr . tcp sport . ip6 daddr . tcp dport . tcp flags }}
+        add @kinds {{ tcp flags }}
+        add @tcp4 {{ ip saddr . tcp sport . ip daddr . tcp dport }}
+        add @tcp6 {{ ip6 saddr . tcp sport . ip6 daddr . tcp dport }}
     }}
     chain arriving {{
         type filter hook prerouting priority raw
@@ -52,16 +79,20 @@ table inet lab_leaks {{
 class World(Gateways):
     """Three replicas and two nodes, in dual stack. There are two gateways, or the nodes have agents."""
 
-    def __init__(self, lab: Lab, api: ApiServer, backend: str, *, is_mesh: bool) -> None:
-        super().__init__(lab, api, (4, 6))
+    api: ApiInReplica
+
+    def __init__(self, lab: Lab, backend: str, *, is_mesh: bool) -> None:
+        super().__init__(lab, ApiInReplica(lab), (4, 6))
         self.is_mesh = is_mesh
-        # The Leases of killed pods would pile up for five minutes.
-        self.common_flags = [f"--backend={backend}", "--member-ttl=40s"]
+        self.common_flags = [
+            f"--backend={backend}",
+            f"--member-ttl={_MESH_MEMBER_TTL if is_mesh else MEMBER_TTL}s",
+        ]
         for segment in (self.seed, self.cluster):
             # Or a bridge takes its lowest port's address, and a new pod would cut off the others.
             segment.switch.host.ip(f"link set dev {segment.switch.name} address 02:00:00:00:01:01")
         for name in ("node-a", "node-b"):
-            self.add_worker(name)
+            self.add_worker(name, register=False)
         self._numbers = (n for n in itertools.cycle(range(30, 250)) if not self._is_taken(n))
         for _ in range(3):
             self.add_replica()
@@ -70,6 +101,16 @@ class World(Gateways):
         self.borders = {"the seed": self.balancer.host, "the hosted cluster's network": self.router}
         for router, rules in zip(self.borders.values(), (_SEED, _CLUSTER), strict=True):
             router.nft(_WATCH.format(rules))
+        self.api.move(self.replicas[0])
+        self.api.start()
+        for worker in self.workers:
+            worker.register()
+        first = self.workers[0]
+        address = first.pod_address if is_mesh else self.services(first)[0]
+        self.policy = Policy(lab, self.api, first.pod, address, is_service=not is_mesh)
+        self.database = self.seed.addresses(1)[0]
+        if not is_mesh:
+            self._add_bystanders()
 
     @property
     def far_ends(self) -> list[Machine]:
@@ -80,7 +121,37 @@ class World(Gateways):
         return [*self.far_ends, *self.replicas]
 
     def flags(self, role: str) -> list[Argument]:
-        return Mesh.flags(self, role) + self.common_flags if self.is_mesh else super().flags(role)
+        if self.is_mesh:
+            return Mesh.flags(self, role) + self.common_flags
+        return [*super().flags(role), "--remote-network", _TWINS_NETWORK]
+
+    def start_api(self) -> None:
+        """If its pod is gone, in the newest. As in the shipped pods, `prepare` comes first."""
+        if not self.api.home:
+            self.api.move(self.replicas[-1])
+            self.api.home.command("prepare", check=False)
+        self.api.start()
+
+    def wait_known(self, machine: Machine, others: list[Machine]) -> None:
+        """Until it is a peer of each."""
+
+        def is_known() -> bool:
+            with suppress(LabError):  # it has no interface yet
+                return all(machine.key in other.peers() for other in others)
+            return False
+
+        machine.agent.process.wait_until(is_known, DEADLINE)
+
+    def wait_renewed(self) -> None:
+        """Until every member has written its Lease afresh."""
+        began, members = datetime.now(UTC), {member.key: member.name for member in self.members}
+
+        def unrenewed() -> list[str]:
+            leases = self.leases() | self.gateway_leases()
+            times = {key: datetime.fromisoformat(lease["spec"]["renewTime"]) for key, lease in leases.items()}
+            return [name for key, name in members.items() if times.get(key, began) <= began]
+
+        eventually(unrenewed, DEADLINE, equals=[])
 
     def add_replica(self) -> Replica:
         replica = super().add_replica()
@@ -111,6 +182,18 @@ class World(Gateways):
                 tcp = re.findall(r"elements = \{ (.*?) \}", table)
                 found.append(f"{count} packets leaked into {place}. TCP's ends and flags: {tcp}")
         return found
+
+    def _add_bystanders(self) -> None:
+        """What Nodes that come and go can claim, and where their connections would arrive."""
+        first, second = self.workers
+        self.lab.listeners(self.balancer.host, "database", DATABASE_PORT)
+        self.lab.listeners(first.pod, first.pod.name, HTTPS_PORT)
+        for port in (DATABASE_PORT, HTTPS_PORT):
+            second.listeners.listen(port)
+        for name, address, _ in (*TWINS, IMPOSTOR):
+            second.host.ip(f"address add {address} dev lo")
+            second.listeners.register(name, address)
+            self.router.ip(f"route add {address} via {second.address}")
 
     def _is_taken(self, number: int) -> bool:
         return any(each.address.endswith(f".{number}") for each in (*self.gateways, *self.replicas))
