@@ -17,6 +17,7 @@ from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.round import Round, open_round
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard.announce import Announcer
+from kubeletdnat.wireguard.lease import OwnLease
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,16 @@ def _report_gateway(config: Config, sync: Round, snapshot: Snapshot) -> None:
     own, now = Leases.of(snapshot, config, sync.public_key).own, sync.desired.gateways.report
     if own and own.report.gateway != now.gateway:
         report = Report(False, now.gateway, own.report.failovers + now.failovers)
-        Announcer(config, connect(config), Netlink(), own.announcement.key).renew_lease(report)
+        _renew(config, own.announcement.key, report, snapshot)
+
+
+def _renew(config: Config, key: str, report: Report, snapshot: Snapshot) -> None:
+    client, members = connect(config), [one for each in snapshot.members.values() for one in each.values()]
+    announcement = Announcer(config, client, Netlink(), key).announcement()
+    if refusal := OwnLease(config, client, key).renew(announcement, report, members):
+        log.warning(
+            "our Lease cannot be written; the board stands in", extra={"fields": {"error": str(refusal)}}
+        )
 
 
 def _unless_refused(sync: Round, observations: Observations) -> Round:
@@ -94,10 +104,14 @@ def _announce(config: Config, key: str, snapshot: Snapshot) -> Snapshot:
     """Returns the cluster with us in it."""
     if config.nodes_file is not None:
         return snapshot
-    announcer = Announcer(config, connect(config), Netlink(), key)
     if config.own_node:
-        announcer.annotate(snapshot.nodes[config.own_node])
+        Announcer(config, connect(config), Netlink(), key).annotate(snapshot.nodes[config.own_node])
     else:
         own = Leases.of(snapshot, config, key).own
-        announcer.renew_lease(own.report if own and not own.report.is_leaving else Report())
+        _renew(
+            config,
+            key,
+            Report(False, own.report.gateway, own.report.failovers) if own else Report(),
+            snapshot,
+        )
     return read_cluster(config)

@@ -4,6 +4,7 @@ from functools import partial
 
 import msgspec
 
+from kubeletdnat.cluster.api.failures import UNDECODABLE
 from kubeletdnat.cluster.node import (
     ENDPOINT_ANNOTATION,
     KEY_ANNOTATION,
@@ -68,6 +69,11 @@ class Member(msgspec.Struct, frozen=True):
     holder: str = ""  # its host's name, which in a pod is the pod's
     report: Report = Report()
     settings: str = ""  # those that both ends must share, as unchecked text. Version 0.1 announces none
+    posted: str = ""  # when, by its own clock, it last wrote on its board, while that stands in for its Lease
+
+    @property
+    def is_on_board(self) -> bool:
+        return bool(self.posted)
 
 
 class Gateway(Member, frozen=True):
@@ -104,7 +110,7 @@ def decode_member(raw: bytes | memoryview | msgspec.Raw, kind: type[Member] = Me
     """A Lease's resource version and its member. Raises ValueError if it is not a Lease."""
     try:
         lease = msgspec.json.decode(raw, type=_Lease)
-    except msgspec.DecodeError as error:
+    except UNDECODABLE as error:
         raise ValueError(f"not a Lease: {error}") from None
     metadata, notes, spec = lease.metadata, lease.metadata.annotations or {}, lease.spec or _Spec()
     failovers = notes.get(FAILOVERS_ANNOTATION, "")[:9]

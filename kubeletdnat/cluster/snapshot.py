@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from chains.addresses import Destination
-from kubeletdnat.cluster import watch
-from kubeletdnat.cluster.member import Member, leases
+from kubeletdnat.cluster import board, watch
+from kubeletdnat.cluster.member import Member
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 
@@ -47,7 +47,5 @@ def take(config: Config, progress: Progress | None = None, patience: float = wat
     members = {}
     for label in config.watched_leases:
         left = config.timeout and max(0.1, round(deadline - time.monotonic(), 1))
-        members[label] = watch.list_all(
-            client, leases(config.member_namespace, label), left, patience=patience
-        )
+        members[label] = board.list_members(client, config.member_namespace, label, left, patience)
     return Snapshot(nodes, members, client.endpoints(), client.server)

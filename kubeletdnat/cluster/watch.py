@@ -7,7 +7,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ from kubeletdnat.cluster.api.failures import (
     GarbledError,
     OverdueError,
     StaleVersionError,
+    UnreachableError,
     may_pass,
     one_line,
     refusal,
@@ -29,7 +30,7 @@ from kubeletdnat.cluster.stream import Event, EventParser
 from kubeletdnat.errors import ApiError, FailureLog
 
 if TYPE_CHECKING:
-    from kubeletdnat.cluster.api.client import Client
+    from kubeletdnat.cluster.api.client import Client, Session
 
 PAGE_SIZE = 250
 PAGE_TIMEOUT = 65.0  # the server's own limit is a minute
@@ -39,6 +40,8 @@ _SLACK = 60.0  # in a promise to be back: for a credential plugin, and for a CPU
 _SHORT_WATCH = 1.0
 _STEADY_WATCH = 10.0
 _REFUSALS_BEFORE_LIST = 3
+# Between two watches we look for a restored etcd, which must be noticed within a minute.
+_LONGEST_WATCH = 50.0
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +61,16 @@ class Resource(Generic[T]):
     path: str
     decode: Callable[[msgspec.Raw], tuple[str, T]]  # the resource version and the value, or ValueError
     selector: str = ""
+    name: str = ""  # of the one object to follow, so that a role need name no other
+    is_optional: bool = False
+
+    def does_without(self, error: ApiError) -> bool:
+        """Whether a list that is turned down counts as empty, and is tried again without a word."""
+        return self.is_optional and _is_refusal(error)
 
     def request(self, query: dict[str, str | int]) -> Request:
         query = {**query, "labelSelector": self.selector}
+        query["fieldSelector"] = self.name and f"metadata.name={self.name}"
         return Request("GET", self.path, {key: value for key, value in query.items() if value})
 
 
@@ -184,6 +194,9 @@ class Watch(Generic[T]):
         self._version = ""
         self._list_due = -math.inf
         self._refusals = 0
+        self._is_fresh = False  # the version is that of a list just now
+        self._session: Session | None = None
+        self._is_doubted = False
         self._backoff = Backoff()
         self._failures = {
             step: FailureLog(
@@ -201,7 +214,15 @@ class Watch(Generic[T]):
 
     def step(self) -> float:
         """One list or one watch, whichever is due. Returns the seconds to wait before the next."""
+        if self._is_doubted:
+            self._is_doubted, self._list_due = False, -math.inf
         return self._try_list() if time.monotonic() >= self._list_due else self._try_watch()
+
+    def doubt(self) -> None:
+        """From any thread, which has seen what this watch has not: list again."""
+        self._is_doubted = True
+        if session := self._session:
+            session.hang_up()
 
     def _try_list(self) -> float:
         self._alive(PAGE_TIMEOUT + _SLACK)
@@ -210,8 +231,11 @@ class Watch(Generic[T]):
                 self._client, self._resource, math.inf, lambda *_: self._heard(PAGE_TIMEOUT), PAGE_TIMEOUT
             )
         except ApiError as error:
-            self._report("list", error)
             pause = self._backoff.after(error)
+            if self._resource.does_without(error):
+                self._deliver({})
+            else:
+                self._report("list", error)
             if self._list_due == -math.inf:
                 return pause
             # This list was only a precaution, and a server too busy for it may still serve the watch.
@@ -222,8 +246,7 @@ class Watch(Generic[T]):
         self._deliver(changes)
         # Equal values stay the objects that the receiver holds too.
         self._known = {name: value if name in changes else self._known[name] for name, value in found.items()}
-        self._version, self._refusals = version, 0
-        # A restored etcd goes back in time without any error. Only a list shows it.
+        self._version, self._refusals, self._is_fresh = version, 0, True
         self._list_due = time.monotonic() + self._relist_period * random.uniform(0.9, 1.1)
         self._failures["list"].ended()
         return 0.0
@@ -235,6 +258,8 @@ class Watch(Generic[T]):
             if self._version == version and time.monotonic() < min(began + _SHORT_WATCH, self._list_due):
                 raise ApiError(f"the watch of {self._resource.plural} ended at once, with nothing new")
         except ApiError as error:
+            if self._is_doubted:
+                return 0.0
             if time.monotonic() - began >= _STEADY_WATCH:
                 self._start_afresh()
             return self._recover(error, advanced=self._version != version)
@@ -250,11 +275,13 @@ class Watch(Generic[T]):
             log.info(
                 "listing again", extra={"fields": {"resource": self._resource.plural, "cause": str(error)}}
             )
-        else:
+        elif not self._resource.does_without(error):
             self._report("watch", error)
         self._refusals += _is_refusal(error)
+        # A server that was away may return with an older etcd, which can catch up with our version.
+        is_worth_a_list = isinstance(error, UnreachableError) and len(self._known) <= PAGE_SIZE
         # Where watches are turned down but lists are not, listing keeps the rules right, if slowly.
-        if _loses_our_place(error) or self._refusals >= _REFUSALS_BEFORE_LIST:
+        if _loses_our_place(error) or is_worth_a_list or self._refusals >= _REFUSALS_BEFORE_LIST:
             self._list_due = -math.inf
         elif advanced and error.status is None:  # the server works, and only this connection did not
             self._start_afresh()
@@ -266,7 +293,12 @@ class Watch(Generic[T]):
         parser = EventParser()
         self._alive(self._silence + _SLACK)
         with self._client.session() as session:
+            self._session, was_fresh, self._is_fresh = session, self._is_fresh, False
+            if not was_fresh:
+                self._check_version(session)
             chunks = session.stream(self._watch_request(), self._silence)
+            if self._is_doubted:
+                return
             # The first part of an event may take one silence, and the rest another.
             self._heard(2 * self._silence)
             last_event = time.monotonic()
@@ -284,10 +316,20 @@ class Watch(Generic[T]):
             raise ApiError(f"the watch of {self._resource.plural} ended inside an event")
         self._failures["watch"].ended()
 
+    def _check_version(self, session: Session) -> None:
+        """A restored etcd goes back in time, and a watch from its future waits without any error."""
+        request = replace(self._resource, selector="").request({"limit": 1})
+        current = _read_page(session.fetch(request, self._silence), self._resource, {}).resource_version
+        # Versions are whole numbers, which compare by their length first.
+        if (len(current), current) < (len(self._version), self._version):
+            raise StaleVersionError(f"the server has gone back from version {self._version} to {current}")
+        self._alive(self._silence + _SLACK)
+
     def _watch_request(self) -> Request:
         # A server with nothing new may send no bookmark either. Asked to hang up before our patience
         # ends, a healthy one is never silent for that long.
-        seconds = min(self._silence * random.uniform(0.7, 0.85), self._list_due - time.monotonic() + 1)
+        seconds = min(self._silence * 0.85, _LONGEST_WATCH) * random.uniform(0.85, 1)
+        seconds = min(seconds, self._list_due - time.monotonic() + 1)
         return self._resource.request(
             {
                 "watch": "true",
@@ -336,6 +378,12 @@ class Watch(Generic[T]):
     def _report(self, step: str, error: ApiError) -> None:
         self._failures[step].failed(error)
         self._on_failure(step)
+
+
+class NewWatch(Protocol):
+    def __call__(
+        self, name: str, resource: Resource[T], deliver: Callable[[dict[str, T | None]], None]
+    ) -> Watch[T]: ...
 
 
 def _loses_our_place(error: ApiError) -> bool:

@@ -50,7 +50,7 @@ class Controller:
         self._client = client
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
         self._round = open_round(config, makes_key=True)
-        self._metrics, self._health = Metrics(config, self._round.status), Health()
+        self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
         self._sources = Sources(config, client, self._round.public_key, self._metrics, self._health)
         self._inbox = self._sources.inbox
         self._threads = Threads(on_death=self._inbox.wake)
@@ -59,7 +59,7 @@ class Controller:
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
         self._next_resync = self._next_full_read = math.inf
         self._plan_lock = threading.Lock()  # the probe and the recorder of Events read the plan
-        self._has_turned_ready = False
+        self._has_begun = self._has_turned_ready = False
         self._awake = threading.Lock()  # held by the loop, except while it sleeps
         if config.log_debug:
             importlib.import_module("deepdiff")  # now, since descriptors may be short when it is needed
@@ -91,7 +91,9 @@ class Controller:
         status = self._round.run(now)
         self._metrics.record(status, time.monotonic() - now)
         self._sources.follow(status)
-        if not self._has_turned_ready and status.is_programmed and self._round.desired.has_joined:
+        if not self._has_begun and status.is_programmed and self._round.desired.has_joined:
+            self._begin()
+        if self._has_begun and not self._has_turned_ready and self._sources.may_turn_ready:
             self._turn_ready()
         for source in ready:
             source.handled(time.monotonic(), cpu_seconds() - cpu)
@@ -145,7 +147,6 @@ class Controller:
         fields = {"version": __version__, "role": self._config.role, "server": self._sources.server}
         log.info("starting", extra={"fields": fields})
         log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
-        self._health.turn_ready_after(self._config.ready_timeout)
         if self._listener:
             self._threads.start(
                 "http", server.Server(self._listener, self._metrics.registry, self._health).run
@@ -179,10 +180,13 @@ class Controller:
             self._sleep(retry_at, [])
 
     def _turn_ready(self) -> None:
-        self._health.is_ready = self._has_turned_ready = True
-        desired = self._round.desired
-        self._sources.shortcut = self._write_at_once
+        self._has_turned_ready, desired = True, self._round.desired
+        self._health.turn_ready()
         log.info("ready", extra={"fields": {"nodes": len(desired.nodes), "rules": len(desired.translations)}})
+
+    def _begin(self) -> None:
+        """After the first good round."""
+        self._has_begun, self._sources.shortcut = True, self._write_at_once
         if self._config.events:
             recorder = Recorder(self._client, f"kubeletdnat-{self._config.role}", self._problems)
             self._threads.start(

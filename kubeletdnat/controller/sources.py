@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
+import msgspec
+
 from kubeletdnat.cluster import watch
 from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.member import KINDS
@@ -17,7 +19,7 @@ from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard.checks import Checker
-from kubeletdnat.wireguard.membership import Membership
+from kubeletdnat.wireguard.membership import Listener, Membership, Standing
 
 T = TypeVar("T", bound=watch.Named)
 
@@ -30,31 +32,41 @@ class Sources:
         self.server = client.server
         self.shortcut: Callable[[], None] | None = None  # called on the watch's thread, for a single Node
         self.inbox = Inbox(awaited=(Node, *(KINDS[label] for label in config.watched_leases)))
-        self._mesh = Membership(config, client, public_key, self.inbox.put) if public_key else None
+        listener = Listener(partial(metrics.failed, "announce"), health.hold, self.inbox.wake)
+        self._mesh = (
+            Membership(config, client, public_key, self._watch, self.inbox.put, listener)
+            if public_key
+            else None
+        )
         self._checker = Checker(config.interface) if public_key else None
 
     def loops(self) -> dict[str, Callable[[], None]]:
         """Each needs a thread. By name."""
-        loops = {
-            "nodes": self._watch("nodes", watch.nodes(str(self._config.selector or "")), self._hear_nodes)
+        loops: dict[str, Callable[[], None]] = {
+            "nodes": self._watch("nodes", watch.nodes(str(self._config.selector or "")), self._hear_nodes).run
         }
         if mesh := self._mesh:
-            for label, leases in mesh.leases.items():
-                loops[label] = self._watch(label, leases, partial(mesh.hear_members, label))
-            loops["announce"] = partial(
-                mesh.keep_announcing, self._health.pulse("announce"), self._metrics.failed
-            )
-            loops["expiry"] = partial(mesh.keep_expiring, self._health.pulse("expiry"))
+            loops |= mesh.roster.watches()
+            loops["announce"] = partial(mesh.keep_announcing, self._health.pulse("announce"))
+            loops["expiry"] = partial(mesh.roster.keep_expiring, self._health.pulse("expiry"), mesh.bury)
         if self._checker:
             loops["checks"] = partial(self._checker.run, self._hear_health, self._health.pulse("checks"))
             self._metrics.read_round_trips = self._checker.round_trips
         return loops
 
+    @property
+    def may_turn_ready(self) -> bool:
+        return not self._mesh or self._mesh.is_ready
+
     def follow(self, status: Status) -> None:
         """What we check and announce depends on the last round."""
         if self._mesh and self._checker and status.is_programmed:
             self._checker.follow(status.gateways.known)
-            self._mesh.report(status.report, can_forward=Step.FORWARDING not in status.failures)
+            troubles = [f"{step}: {error}" for step, error in status.failures.items()] + [*status.refusals]
+            report = msgspec.structs.replace(
+                status.report, hears=tuple(sorted(status.hears)), trouble="; ".join(troubles)
+            )
+            self._mesh.follow(Standing(report, bool(status.peers), Step.FORWARDING not in status.failures))
 
     def poll(self, observations: Observations) -> Observations:
         """Adds what has no thread to deliver it."""
@@ -77,15 +89,15 @@ class Sources:
             self._mesh.hear_nodes(changes)
 
     def _watch(
-        self, name: str, kind: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]
-    ) -> Callable[[], None]:
+        self, name: str, resource: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]
+    ) -> watch.Watch[T]:
         return watch.Watch(
             self._client,
-            kind,
+            resource,
             deliver,
             silence=self._config.watch_timeout,
             relist_period=self._config.relist_period,
             on_contact=self._metrics.touch_api,
             on_failure=self._metrics.failed,
             alive=self._health.pulse(name),
-        ).run
+        )

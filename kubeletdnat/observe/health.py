@@ -1,7 +1,7 @@
 """Whether we are ready, and whether any loop is stuck."""
 
 import logging
-import threading
+import math
 import time
 from collections.abc import Callable
 
@@ -9,22 +9,28 @@ log = logging.getLogger(__name__)
 
 
 class Health:
-    def __init__(self) -> None:
-        # Never unset: an unready sidecar takes its API server out of service.
-        self.is_ready = False
+    def __init__(self, ready_timeout: float = 0) -> None:
+        """After `ready_timeout`, unless that is 0, we are ready even with no good round."""
+        self._patience = ready_timeout or math.inf
+        self._ready_at = time.monotonic() + self._patience
+        self._is_ready = self._is_held = False
         self._deadlines: dict[str, float] = {}
 
-    def turn_ready_after(self, seconds: float) -> None:
-        """Or never, for 0."""
-        if seconds:
-            timer = threading.Timer(seconds, self._give_up_waiting)
-            timer.daemon = True
-            timer.start()
-
-    def _give_up_waiting(self) -> None:
-        if not self.is_ready:
+    def why_unready(self) -> str:
+        """Once empty, it stays so: an unready sidecar takes its API server out of service."""
+        if not self._is_ready and self._ready_at <= time.monotonic():
             log.warning("ready with no good round, because of --ready-timeout")
-            self.is_ready = True
+            self.turn_ready()
+        if self._is_ready:
+            return ""
+        return "no tunnel yet, while another pod may have one" if self._is_held else "no good round yet"
+
+    def turn_ready(self) -> None:
+        self._is_ready = True
+
+    def hold(self, seconds: float) -> None:
+        """We know better than the timeout, for this long."""
+        self._is_held, self._ready_at = True, time.monotonic() + seconds + self._patience
 
     def pulse(self, loop: str) -> Callable[[float], None]:
         """A function by which the loop promises to call it again within so many seconds."""

@@ -81,7 +81,7 @@ class Server(ThreadingHTTPServer):
         if path == "/healthz":
             fault = ", ".join(f"the {loop} loop is stuck" for loop in self._health.stuck())
         elif path == "/readyz":
-            fault = "" if self._health.is_ready else "no good round yet"
+            fault = self._health.why_unready()
         else:
             return _plain(404, "try /metrics, /healthz or /readyz")
         return _plain(503, fault) if fault else _plain(200, "ok")

@@ -7,7 +7,7 @@ from chains.ruleset import Changes
 from kubeletdnat.cluster.member import Gateway, Member
 from kubeletdnat.config import Config
 from kubeletdnat.plan import gateways, topology, unreached
-from kubeletdnat.plan.claims import Claim, Claims
+from kubeletdnat.plan.claims import Claim, Claims, Rank
 from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse
 from kubeletdnat.plan.observations import Observations
@@ -170,14 +170,26 @@ class Mesh:
 
     def _usable_gateways(self) -> list[GatewayPeer]:
         usable = []
-        for name in sorted(self._gateways, key=lambda name: self._candidates[name].rank):
+        for name in self._likeliest_gateways():
             lease, peer = self._gateways[name], self.peer_named(name)
             if peer and (addresses := self._granted(self._candidates[name])):
                 address = addresses[0].network_address
                 usable.append(GatewayPeer(name, lease.holder, peer.key, address, lease.report.is_leaving))
                 if len(usable) == gateways.MOST_GATEWAYS:
                     break
-        return usable
+        return sorted(usable, key=lambda gateway: self._candidates[gateway.name].rank)
+
+    def _likeliest_gateways(self) -> list[str]:
+        """Those that show life come first, and then the newest: a crash loop leaves many Leases behind."""
+        in_use = {self.gateways.in_use, *(replica.report.gateway for replica in self.replicas.values())}
+
+        def promise(name: str) -> tuple[bool, bool, bool, bool, Rank]:
+            candidate, hears = self._candidates[name], self._gateways[name].report.hears
+            is_answering = candidate.key in self.gateways.health.answering
+            is_ours = candidate.key == self.gateways.in_use
+            return is_ours, is_answering, self._own_key in hears, candidate.key in in_use, candidate.rank
+
+        return sorted(self._gateways, key=promise, reverse=True)
 
     def _find_balancers(self) -> None:
         oldest_first = sorted(self._candidates[name] for name in self.replicas)

@@ -24,6 +24,7 @@ from kubeletdnat.wireguard.device import Device
 from kubeletdnat.wireguard.flows import GATEWAY_PACE, NODE_PACE, Flows
 from kubeletdnat.wireguard.keys import KeyPair
 from kubeletdnat.wireguard.peers import PeerDiff, Peers
+from kubeletdnat.wireguard.replays import Replays
 
 T = TypeVar("T")
 
@@ -42,7 +43,8 @@ class Kernel:
         self._rules, self._sweeper = Rules(self.choice), Sweeper(self._traces.networks)
         self._device = Device(config, netlink, key)
         self.peers = Peers(self._device)
-        self._flows = Flows(config.interface, NODE_PACE if config.own_node else GATEWAY_PACE)
+        self.flows = Flows(config.interface, NODE_PACE if config.own_node else GATEWAY_PACE)
+        self._replays = Replays(config.interface)
         self._link = MeshLink()  # as last mended
         self.steps: Mapping[Step, Callable[[Desired, Scope], Outcome]] = {
             step: action
@@ -53,7 +55,7 @@ class Kernel:
                 (Step.RULES, self._rules.write, True),
                 (Step.NODE_ROUTES, self.routes.write_to_nodes, True),
                 (Step.PEERS, self._write_peers, config.wireguard),
-                (Step.FLOWS, self._tend_flows, config.wireguard and frame.inbound),
+                (Step.FLOWS, self._tend_flows if frame.inbound else self._await_flows, config.wireguard),
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
                 (Step.CONNTRACK, self._sweeper.sweep, True),
@@ -123,8 +125,11 @@ class Kernel:
         return Outcome(Result.WROTE if diff else Result.UNCHANGED, details, is_repair, resume_at=resume_at)
 
     def _tend_flows(self, desired: Desired, scope: Scope) -> Outcome:
-        next_look = self._flows.tend(desired, time.monotonic())
-        return Outcome(resume_at=next_look) if self._flows.is_hopeful else Outcome(poll_at=next_look)
+        next_look = self.flows.tend(desired, time.monotonic())
+        return Outcome(resume_at=next_look) if self.flows.is_hopeful else Outcome(poll_at=next_look)
+
+    def _await_flows(self, desired: Desired, scope: Scope) -> Outcome:
+        return Outcome(poll_at=self._replays.tend(desired, time.monotonic()))
 
     def _switch_on(self, desired: Desired, scope: Scope) -> Outcome:
         names = sysctls.switch_on(desired.sysctls)

@@ -63,7 +63,8 @@ class Round:
             Step.RULES: delta.translations or delta.node_addresses,
             Step.NODE_ROUTES: delta.node_routes,
             Step.PEERS: delta.peers,
-            Step.FLOWS: self.desired.balanced != before.balanced,
+            Step.FLOWS: self.desired.balanced != before.balanced
+            or self.desired.gateways.health != before.gateways.health,
         }
         self._schedule.request({step: Scope.CHANGES for step, work in has_work.items() if work})
         return self.desired
@@ -196,6 +197,7 @@ class Round:
             rules=self.status.rules if Step.RULES in failures else len(desired.translations),
             nodes={**desired.first_problems, "pending": pending, "programmed": sound - pending},
             peers=len(desired.peers),
+            hears=gateways.health.answering | self._kernel.flows.found,
             live_peers=self._kernel.peers.live,
             gateways=gateways,
             report=gateways.report,

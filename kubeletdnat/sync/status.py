@@ -56,6 +56,7 @@ class Status(NamedTuple):
     rules: int = 0  # translations in the kernel
     nodes: Mapping[str, int] = {}  # how many are programmed, are pending, or have each first problem
     peers: int = 0
+    hears: frozenset[str] = frozenset()  # the keys of the gateways that answer, or the replicas found
     live_peers: Mapping[str, LivePeer] = {}  # as last read
     gateways: Gateways = Gateways()  # with the one that the kernel has in use
     why_unreached: Unreached | None = None

@@ -9,9 +9,10 @@ import logging
 import math
 import random
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from chains.addresses import SOCKET_FAMILY, Destination
+from chains.addresses import SOCKET_FAMILY, Destination, Network
 from chains.ruleset import Balancer
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.topology import Peer
@@ -87,6 +88,10 @@ class Flows:
         """Whether some search is young enough to be worth waiting for."""
         return any(0 < search.tries < TRIES_WORTH_A_WARNING for search in self._searches.values())
 
+    @property
+    def found(self) -> frozenset[str]:
+        return frozenset(key for key, search in self._searches.items() if search.received)
+
     def tend(self, desired: Desired, now: float) -> float:
         """Try a flow for each replica that is silent. Returns when to look again."""
         peers, known = desired.balanced, self._searches
@@ -105,7 +110,7 @@ class Flows:
             self._next_nudge = now + _NUDGE_PERIOD
             for peer in peers:
                 if now - _PATIENCE < self._searches[peer.key].heard_at < now - self._pace.look_period / 2:
-                    _nudge(peer, self._interface)
+                    nudge(peer.allowed, self._interface)
         return min(now + self._pace.look_period, *(each.next_try for each in self._searches.values()))
 
     def _try(self, peers: list[Peer], balancers: dict[Destination, Balancer], now: float) -> None:
@@ -126,9 +131,9 @@ class Flows:
         wg.replace_peers(self._interface, [wg.Setting(p.key, p.allowed, endpoints[p.key]) for p in peers])
 
 
-def _nudge(peer: Peer, interface: str) -> None:
-    """The replica's rules drop this packet, but its WireGuard acknowledges it."""
-    for prefix in sorted(peer.allowed, key=str)[:1]:
+def nudge(allowed: Iterable[Network], interface: str) -> None:
+    """Nothing takes this packet, but the peer's WireGuard counts and acknowledges it."""
+    for prefix in sorted(allowed, key=str)[:1]:
         with (
             contextlib.suppress(OSError),
             socket.socket(SOCKET_FAMILY[prefix.version], socket.SOCK_DGRAM) as udp,

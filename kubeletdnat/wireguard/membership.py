@@ -1,70 +1,94 @@
-"""The loops that keep a sidecar in the tunnel. They call the API server, so each has a thread."""
+"""Our own part in the tunnel: announcing ourselves, turning ready, and leaving."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Mapping, Set
+from typing import NamedTuple
+
+import msgspec
 
 from chains.errors import KernelError
-from kubeletdnat.cluster import watch
+from kubeletdnat.cluster import board
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
-from kubeletdnat.cluster.member import KINDS, Gateway, Member, Report, leases
+from kubeletdnat.cluster.member import KINDS, Gateway, Member, Report
 from kubeletdnat.cluster.node import Node
+from kubeletdnat.cluster.watch import NewWatch
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.wireguard import flows, wg
 from kubeletdnat.wireguard.announce import Announcer
-from kubeletdnat.wireguard.liveness import Liveness
+from kubeletdnat.wireguard.lease import OwnLease, in_background
+from kubeletdnat.wireguard.readiness import Readiness
+from kubeletdnat.wireguard.roster import Deliver, Roster
 
-_LONGEST_EXPIRY_PERIOD = 1.0
 _LONGEST_CALLS = 300.0
 _LONGEST_LEAVING = 2.0
 # A replica that has just chosen us says so within a second. The longest fits a pod's usual grace period.
 _SHORTEST_DRAIN, _LONGEST_DRAIN_ALONE, _LONGEST_DRAIN = 1.5, 5.0, 20.0
 
-Deliver = Callable[[type[Member], dict[str, Member | None]], None]
-
 log = logging.getLogger(__name__)
 
 
+class Standing(NamedTuple):
+    """What the last round found."""
+
+    report: Report
+    has_peers: bool
+    can_forward: bool
+
+
+class Listener(NamedTuple):
+    on_failure: Callable[[], None]  # of an announcement
+    on_wait: Callable[[float], None]  # we hold a rollout back, and will say so again within that time
+    on_ready: Callable[[], None]
+
+
 class Membership:
-    def __init__(self, config: Config, client: Client, key: str, deliver: Deliver) -> None:
-        self._config, self._client, self._key = config, client, key
-        self.leases = {label: leases(config.member_namespace, label) for label in config.watched_leases}
-        self._liveness = {
-            label: Liveness(
-                partial(deliver, KINDS[label]),
-                partial(watch.list_all, client, each, 0),
-                config.member_ttl,
-                key,
-            )
-            for label, each in self.leases.items()
-        }
-        self._is_gateway = KINDS.get(config.own_lease or "") is Gateway
+    def __init__(
+        self,
+        config: Config,
+        client: Client,
+        key: str,
+        new_watch: NewWatch,
+        deliver: Deliver,
+        listener: Listener,
+    ) -> None:
+        self._config, self._client, self._key, self._listener = config, client, key, listener
+        self.roster = Roster(config, client, key, new_watch, deliver, self._hear_members)
+        self._kind = KINDS.get(config.own_lease or "")
+        self._is_gateway = self._kind is Gateway
+        self._announcer, self._lease = (
+            Announcer(config, client, Netlink(), key),
+            OwnLease(config, client, key),
+        )
         self._own_node: Node | None = None
-        self._report = None if self._is_gateway else Report()
-        self._announcer = Announcer(config, client, Netlink(), key)
+        self._standing: Standing | None = None
+        self._readiness = Readiness(key, is_gateway=self._is_gateway)
+        self._judging, self._announcing = threading.Lock(), threading.Lock()
         self._prompt = threading.Event()
-        self._announcing = threading.Lock()
+        self._waits = FailureLog("not ready yet", level=logging.INFO)
+        self._refusals = FailureLog(
+            "our Lease cannot be written; the board stands in", "our Lease can be written again"
+        )
 
-    def report(self, report: Report, *, can_forward: bool) -> None:
+    @property
+    def is_ready(self) -> bool:
+        """An agent replaces only the one on its own node, so it has nobody to wait for."""
+        return not self._kind or self._readiness.is_ready
+
+    def follow(self, standing: Standing) -> None:
         """A gateway announces itself once it can forward, and asks replicas to move whenever it cannot."""
-        if self._is_gateway:
-            if not (can_forward or self._report):
-                return
-            report = Report(is_leaving=not can_forward)
-        if report != self._report:
-            self._report = report
-            self._prompt.set()
-
-    def hear_members(self, label: str, changes: Mapping[str, Member | None]) -> None:
-        self._liveness[label].hear(changes, time.monotonic())
-        if label == self._config.own_lease and None in changes.values():  # it may be our own
-            self._prompt.set()
+        before = self._standing
+        if self._kind and standing != before and (standing.can_forward or before):
+            self._standing = standing
+            self._judge(set(standing.report.hears))
+            is_first = not before and (self._is_gateway or not self.is_ready)
+            if is_first or self._report(standing) != self._report(before):
+                self._prompt.set()
 
     def hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
         if (name := self._config.own_node) and name in changes:
@@ -75,65 +99,137 @@ class Membership:
         if self._config.endpoint:  # our address may have changed
             self._prompt.set()
 
-    def keep_announcing(self, alive: Callable[[float], None], on_failure: Callable[[str], None]) -> None:
-        config, announcer = self._config, self._announcer
+    def keep_announcing(self, alive: Callable[[float], None]) -> None:
+        config = self._config
         period = config.resync_period if config.own_node else config.member_ttl / 4
         backoff, failures = Backoff(), FailureLog("cannot announce ourselves; trying again")
         while True:
-            # The pause also keeps two agents with one name from fighting at full speed.
-            pause = min(1.0, period / 4)
             alive(period + _LONGEST_CALLS)
             self._prompt.clear()
+            # The pause also keeps two agents with one name from fighting at full speed.
+            began, pause, wait = time.monotonic(), min(1.0, period / 4), period
             try:
                 with self._announcing:
                     if node := self._own_node:
-                        announcer.annotate(node)
-                    elif config.own_lease and (report := self._report):
-                        announcer.renew_lease(report)
+                        self._announcer.annotate(node)
+                    elif self._kind and self.roster.is_listed and (self._standing or not self._is_gateway):
+                        wait = self._renew(period, backoff)
                     else:
-                        pause = 0  # the first announcement is still to come
+                        pause, wait = 0, 0.02 if self._kind and not self.roster.is_listed else period
             except (ApiError, KernelError) as error:
-                on_failure("announce")
+                self.roster.can_lease = self.roster.can_announce = not self._kind
+                self._listener.on_failure()
                 failures.failed(error)
-                wait = max(pause, backoff.after(error)) if isinstance(error, ApiError) else pause
+                self._show_life()
+                wait = (
+                    max(pause, _pause_after(error, backoff, period)) if isinstance(error, ApiError) else pause
+                )
                 alive(wait + _LONGEST_CALLS)
                 time.sleep(wait)
             else:
-                backoff.reset()
                 failures.ended()
-                time.sleep(pause)
-                self._prompt.wait(period - pause)
+                time.sleep(max(0.0, began + pause - time.monotonic()))
+                self._prompt.wait(began + wait - time.monotonic())
 
-    def keep_expiring(self, alive: Callable[[float], None]) -> None:
-        while True:
-            alive(_LONGEST_CALLS)
-            for liveness in self._liveness.values():
-                for member in liveness.expire(time.monotonic):
-                    if self._config.own_lease and not self._is_gateway:
-                        with contextlib.suppress(ApiError):  # another may be quicker, or it has renewed
-                            self._delete(member)
-            time.sleep(min(_LONGEST_EXPIRY_PERIOD, self._config.member_ttl / 40))
+    def bury(self, member: Member) -> None:
+        """Replicas delete the Leases of the dead, and each kind clears its own board."""
+        with contextlib.suppress(ApiError):  # another may be quicker, or it has renewed
+            if member.version and self._kind is Member:
+                self._lease.delete(member)
+        with contextlib.suppress(ApiError):
+            if member.is_on_board and type(member) is self._kind:
+                board.take_down(self._client, self._config.own_lease or "", member.name)
 
     def leave(self) -> None:
         """Before the process ends. A replica with no key file may never be seen again, so its Lease goes."""
-        if not self._config.own_lease or (self._config.key_file and not self._is_gateway):
+        if not self._kind or (self._config.key_file and not self._is_gateway):
             return
-        if self._is_gateway and not self._report:
+        if self._is_gateway and not self._standing:
             return  # any Lease with our key is an earlier process's, whose link may still work
         # Held for good, or the deletion would prompt us to take a new Lease.
-        may_go_on = _in_time(self._announcing.acquire)
-        if may_go_on and self._is_gateway:
-            may_go_on = _in_time(partial(self._announcer.renew_lease, Report(is_leaving=True)))
-            if may_go_on:
+        if _in_time(self._announcing.acquire) and _in_time(self._say_goodbye):
+            if self._is_gateway:
                 self._wait_for_replicas()
-        if may_go_on:
-            _in_time(self._delete_own_lease)
+            _in_time(self._lease.withdraw)
+
+    def _hear_members(self, kind: type[Member], changes: Mapping[str, Member | None]) -> None:
+        others = [each for each in changes.values() if each and each.announcement.key != self._key]
+        with self._judging:
+            for member in others:
+                self._readiness.hear(member)
+        is_asked = self.is_ready and any(member.report.is_waiting for member in others)
+        may_be_ours = self._lease.name in changes and changes[self._lease.name] in (None, *others)
+        if self._kind and (is_asked or may_be_ours):
+            self._prompt.set()
+
+    def _renew(self, period: float, backoff: Backoff) -> float:
+        """Returns when to do so again, unless something changes."""
+        roster, standing = self.roster, self._standing
+        hears = self._hears(standing) if standing else set()
+        self._judge(hears)
+        is_waiting = bool(standing) and not self.is_ready
+        report = msgspec.structs.replace(
+            self._report(standing), hears=tuple(sorted(hears)), is_waiting=is_waiting
+        )
+        refusal = self._lease.renew(self._announcer.announcement(), report, roster.known())
+        roster.can_lease, roster.can_announce = not refusal, True
+        if refusal:
+            self._listener.on_failure()
+            self._refusals.failed(refusal)
+            period = _pause_after(refusal, backoff, period)
+        else:
+            self._refusals.ended()
+            backoff.reset()
+        if is_waiting:
+            self._judge(hears, has_asked=True)
+            self._listener.on_wait(self._readiness.pause)
+            if self._readiness.is_outdone:
+                self._waits.failed("others have a tunnel that we lack, so a rollout must not remove them")
+            return self._readiness.pause
+        return period
+
+    def _report(self, standing: Standing | None) -> Report:
+        if not standing:
+            return Report()
+        return msgspec.structs.replace(standing.report, is_leaving=not standing.can_forward)
+
+    def _hears(self, standing: Standing) -> set[str]:
+        """Nothing checks an agent, or a replica that has no flow. For those a recent handshake will do."""
+        hears = set(standing.report.hears)
+        if standing.has_peers and (self._is_gateway or not hears):
+            checked = {each.announcement.key for each in self.roster.known() if isinstance(each, Gateway)}
+            with contextlib.suppress(KernelError):  # the step `link` says why
+                shaken = sorted(wg.in_session(self._config.interface, time.time()) - checked)
+                hears.update(shaken if self._is_gateway else shaken[:1])
+        return hears
+
+    def _judge(self, hears: Set[str], *, has_asked: bool = False) -> None:
+        if self.is_ready or not (standing := self._standing):
+            return
+        members = self.roster.alive()
+        with self._judging:
+            self._readiness.review(members, hears, has_peers=standing.has_peers)
+            if has_asked:
+                self._readiness.asked(members, hears)
+        if self.is_ready:
+            self._listener.on_ready()
+
+    def _show_life(self) -> None:
+        """Keepalives do that too, but too seldom for a short time to live."""
+        if self._kind and self._config.member_ttl < 4 * wg.KEEPALIVE_SECONDS:
+            with contextlib.suppress(KernelError):
+                for peer in wg.show(self._config.interface).peers.values():
+                    flows.nudge(peer.allowed, self._config.interface)
+
+    def _say_goodbye(self) -> None:
+        """Or the others would keep us for as long as they hear our link."""
+        self._lease.renew(self._announcer.announcement(), Report(is_leaving=True), self.roster.known())
 
     def _wait_for_replicas(self) -> None:
         log.info("leaving; forwarding until the replicas have moved")
         began = time.monotonic()
         while True:
-            members = [each for liveness in self._liveness.values() for each in liveness.alive()]
+            members = self.roster.alive()
             users = [each.name for each in members if each.report.gateway == self._key]
             has_heir = any(isinstance(each, Gateway) and not each.report.is_leaving for each in members)
             waited = time.monotonic() - began
@@ -144,21 +240,17 @@ class Membership:
                 return
             time.sleep(0.05)
 
-    def _delete_own_lease(self) -> None:
-        for member in watch.list_all(self._client, self.leases[self._config.own_lease or ""], 0).values():
-            if member.announcement.key == self._key:
-                self._delete(member)
-                log.info("left the mesh", extra={"fields": {"lease": member.name}})
 
-    def _delete(self, member: Member) -> None:
-        path = f"{next(iter(self.leases.values())).path}/{member.name}"
-        self._client.call("DELETE", path, body={"preconditions": {"resourceVersion": member.version}})
+def _pause_after(error: ApiError, backoff: Backoff, period: float) -> float:
+    """No longer than between two renewals, unless the server asks for that."""
+    pause = backoff.after(error)
+    return pause if error.retry_after else min(pause, period)
 
 
 def _in_time(call: Callable[[], object]) -> bool:
     """Whether it succeeded. A dead API server must not hold up our exit."""
     try:
-        ThreadPoolExecutor(1, "leave").submit(call).result(_LONGEST_LEAVING)
+        in_background(call).result(_LONGEST_LEAVING)
     except (ApiError, KernelError, TimeoutError) as error:
         log.warning(
             "our Lease is left to expire", extra={"fields": {"error": str(error) or "no answer in time"}}

@@ -95,6 +95,12 @@ def received(interface: str) -> dict[str, int]:
     return {key: int(count) for key, count, _ in rows}
 
 
+def in_session(interface: str, now: float) -> set[str]:
+    """The peers with a recent handshake."""
+    rows = (line.split("\t") for line in _run("show", interface, "latest-handshakes").splitlines())
+    return {key for key, handshake in rows if now - int(handshake) < SESSION_SECONDS}
+
+
 def release_port(interface: str) -> None:
     _run("set", interface, "listen-port", "0")
 

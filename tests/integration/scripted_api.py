@@ -82,7 +82,7 @@ class ScriptedApi(Server):
 
     def __init__(self, lab, host):
         authority = Authority(host.directory / "scripted")
-        self.seen = []
+        self.seen, self.version = [], 10**9
         self._replies = queue.SimpleQueue()
         super().__init__(lab, host, serving(authority))
         cluster = {
@@ -110,7 +110,11 @@ class ScriptedApi(Server):
         with connection.makefile("rb") as reader:
             while line := reader.readline():
                 query = dict(parse_qsl(urlsplit(line.split()[1].decode()).query))
-                self.seen.append(Seen(query, http.client.parse_headers(reader), time.monotonic()))
+                seen = Seen(query, http.client.parse_headers(reader), time.monotonic())
+                if query == {"limit": "1"}:  # between two watches, for the version alone
+                    connection.sendall(*page(self.version))
+                    continue
+                self.seen.append(seen)
                 for piece in self._next_reply():
                     if piece is HANG:
                         reader.read()

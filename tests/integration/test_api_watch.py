@@ -148,6 +148,16 @@ def test_a_version_that_is_gone_leads_to_a_list_and_to_what_was_deleted_in_the_g
     assert server.asked() == ["list", "watch 10", "list"]
 
 
+def test_a_server_that_has_gone_back_in_time_is_listed_again_and_is_asked_within_a_minute(server):
+    follower = follow(server, stream(bookmark(100)))
+    server.version = 99
+    server.script(page(99, A))
+    follower.steps(2)
+    assert (follower.story(), follower.failures) == (["+a +b", "-b"], [])
+    assert server.asked() == ["list", "watch 10", "list"]
+    assert int(server.seen[1].query["timeoutSeconds"]) < 55
+
+
 def test_a_clean_end_resumes_from_the_last_event_or_bookmark_with_no_list(server):
     follower = follow(server, stream(event("ADDED", 11, "c")), stream(bookmark(15)), stream(bookmark(16)))
     assert server.asked() == ["list", "watch 10", "watch 11", "watch 15"]

@@ -10,7 +10,7 @@ from tests.lab.mesh import Mesh
 
 
 class RefusingApi(ScriptedApi):
-    """Serves one Node and no Leases, and refuses each write. `seen` holds the times of those."""
+    """Serves one Node, and refuses each write. `seen` holds the times of those, but for a board's."""
 
     refusal = failure(500)
 
@@ -19,7 +19,7 @@ class RefusingApi(ScriptedApi):
             while line := reader.readline():
                 reader.read(int(http.client.parse_headers(reader).get("Content-Length", 0)))
                 if not line.startswith(b"GET"):
-                    self.seen.append(time.monotonic())
+                    self.seen += [] if b"policies" in line else [time.monotonic()]
                     reply = self.refusal
                 elif b"watch=" in line:
                     reply = stream(then=b"")

@@ -20,6 +20,7 @@ def test_the_lease_is_a_stored_format(lab, api):
     (lease,) = replica.mesh.leases().values()
     assert lease["metadata"]["name"] == "kubeletdnat-198-19-165-133"
     assert lease["metadata"]["labels"] == {"kubeletdnat.io/member": "true"}
+    assert lease["metadata"]["annotations"].pop("kubeletdnat.io/settings")
     assert lease["metadata"]["annotations"] == {
         "kubeletdnat.io/public-key": "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=",
         "kubeletdnat.io/endpoint": "198.51.100.11:7838",
@@ -38,8 +39,10 @@ def test_a_dead_replica_expires_and_its_lease_goes(mesh, api):
     stream = lives.host.stream(worker.address, timeout=10)
 
     dies.agent.kill()
+    dies.set_cable("down")
     eventually(lambda: (set(mesh.leases()), set(worker.peers())), PATIENCE, equals=({lives.key},) * 2)
     assert stream.echoes(timeout=30)
+    dies.set_cable("up")
     assert dies.host.ask(worker.address) is None
 
     # A live replica takes its Lease again, and so does one that returns.
@@ -73,10 +76,9 @@ def test_an_outage_of_twice_the_time_to_live_drops_no_peer(lab, private_api):
     assert state() == before
 
 
-def test_a_watch_that_goes_silent_expires_nobody(mesh, api):
+def test_a_watch_that_goes_silent_expires_nobody_and_a_fresh_list_reaches_the_plan(mesh, api):
     replica, worker = mesh.add_replica("replica"), mesh.add_worker("worker")
     mesh.start(*BRIEF, "--watch-timeout", "10m")
-    writes = worker.wg_writes()
 
     # The worker's open connections hear nothing more, but it can make new ones.
     sockets = worker.host.run("ss", "-Htn", "state", "established", "dst", api.address).stdout
@@ -85,8 +87,8 @@ def test_a_watch_that_goes_silent_expires_nobody(mesh, api):
     unheard = mesh.add_replica("unheard")
     unheard.command("reconcile")
 
-    consistently(lambda: set(worker.peers()) == {replica.key}, TTL * 1.5)
-    assert worker.wg_writes() == writes
+    eventually(lambda: set(worker.peers()), TTL, equals={replica.key, unheard.key})
+    assert not [call for call in worker.wg_writes() if "remove" in call]
     assert mesh.unreached(unheard) == []
 
 

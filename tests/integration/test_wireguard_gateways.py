@@ -161,7 +161,7 @@ def test_a_connect_that_begins_before_the_replica_is_found_succeeds(lab, api):
     world.balancer.serve([early.address])
     for agent in [machine.start() for machine in (*world.gateways, early)]:
         agent.wait_ready()
-    late.start().wait_ready()
+    late.start().process.wait_until(lambda: late.agent.logs(msg="chose a gateway"))
     with ThreadPoolExecutor(1) as thread:
         answer = thread.submit(late.host.ask, world.workers[0].address, timeout=PATIENCE)
         eventually(lambda: late.agent.metrics()["kubeletdnat_gateway_unreached"])

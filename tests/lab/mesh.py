@@ -22,6 +22,7 @@ INTERFACE = "clusternet"
 KEY_FILE = "/var/lib/kubeletdnat/wireguard.key"
 KEY, ENDPOINT = "kubeletdnat.io/public-key", "kubeletdnat.io/endpoint"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+BOARDS = {"control-plane": "kubeletdnat-replicas", "gateway": "kubeletdnat-gateways"}
 # WireGuard repeats a handshake that came too early only after five seconds.
 PATIENCE = 60
 
@@ -34,6 +35,19 @@ RIGHTS = {
     "control-plane": [*READ_NODES, {**_ON_LEASES, "verbs": ["list", "watch", "create", "update", "delete"]}],
 }
 RIGHTS["gateway"] = RIGHTS["control-plane"]
+RIGHTS_WITHOUT_BOARDS = dict(RIGHTS)
+
+
+def _on_boards(verbs: str, *names: str) -> Object:
+    policies = {"apiGroups": ["admissionregistration.k8s.io"], "resources": ["validatingadmissionpolicies"]}
+    return {**policies, "resourceNames": names, "verbs": verbs.split()}
+
+
+RIGHTS["node"] = [*RIGHTS["node"], _on_boards("list watch", BOARDS["control-plane"])]
+RIGHTS |= {
+    role: [*RIGHTS[role], _on_boards("list watch", *BOARDS.values()), _on_boards("patch create", own)]
+    for role, own in BOARDS.items()
+}
 
 _NAT = """
 table ip lab_nat {

@@ -30,6 +30,7 @@ class WebhookServer:
         """`names` are those by which the API server calls it: addresses, or as `NAME.NAMESPACE.svc`."""
         self.port, self.delay = port, 0.0
         self.allows: Callable[[Object], bool] = lambda request: True
+        self.patch: list[Object] = []  # which a mutating webhook applies
         self.requests: list[Object] = []
         identity = api.authority.issue("webhook", hosts=names)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -66,6 +67,11 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(webhook.delay)
         status = {"message": "not by our policy"}
         response = {"uid": request["uid"], "allowed": webhook.allows(request), "status": status}
+        if webhook.patch and request["object"]:
+            response |= {
+                "patchType": "JSONPatch",
+                "patch": base64.b64encode(json.dumps(webhook.patch).encode()).decode(),
+            }
         body = json.dumps(review | {"response": response}).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")

@@ -1,11 +1,11 @@
 import itertools
 import random
+from collections import Counter
 
 import pytest
 
-from kubeletdnat.cluster.member import Member
+from kubeletdnat.cluster.member import Member, Report
 from kubeletdnat.cluster.node import Announcement
-from kubeletdnat.errors import ApiError
 from kubeletdnat.wireguard.liveness import Liveness
 
 TTL = 40
@@ -17,10 +17,10 @@ class World:
     def __init__(self):
         self.now, self.is_api_up, self.is_watch_up = 0, True, True
         self.leases, self.alive, self.news, self.buried = {}, set(), [], []
-        self.lists = 0
+        self.lists, self.excused, self.talking, self._bytes = 0, set(), set(), Counter()
         self._versions = itertools.count()
         self._unheard = {}
-        self.liveness = Liveness(self._deliver, self._list, 300, "ours")
+        self.liveness = Liveness(self._deliver, self, 300, "ours")
 
     def renew(self, name, ttl=TTL):
         if self.is_api_up:
@@ -31,6 +31,7 @@ class World:
     def wait(self, seconds, *renewing):
         for _ in range(seconds):
             self.now += 1
+            self._bytes.update(self.talking)
             for name in renewing if self.now % (TTL // 4) == 0 else ():
                 self.renew(name)
             self._watch()
@@ -45,11 +46,15 @@ class World:
         self.news += changes
         self.alive = {name for name in self.alive | changes.keys() if changes.get(name, True)}
 
-    def _list(self):
+    def list_afresh(self):
         self.lists += 1
-        if not self.is_api_up:
-            raise ApiError("away")
-        return self.leases
+        return self.leases if self.is_api_up else None
+
+    def received(self):
+        return self._bytes
+
+    def excuses(self, member):
+        return member.name in self.excused
 
 
 @pytest.fixture
@@ -108,6 +113,39 @@ def test_a_silent_watch_expires_nobody(world):
     world.is_watch_up = False
     world.wait(100 * TTL, "a")
     assert world.alive == {"a"}
+
+
+@pytest.mark.parametrize("sign", ["talking", "excused"])
+def test_a_member_that_does_not_renew_lives_while_there_is_a_sign_of_it(world, sign):
+    getattr(world, sign).add("a")
+    world.wait(10 * TTL)
+    assert (world.news, world.buried) == (["a"], [])
+    getattr(world, sign).clear()
+    world.wait(TTL)
+    assert world.alive == set()
+
+
+def test_a_member_whose_lease_is_deleted_stays_while_it_is_heard(world):
+    world.talking.add("a")
+    world.wait(1)
+    world.liveness.hear({"a": None}, world.now)
+    world.wait(10 * TTL)
+    assert world.news == ["a"]
+    world.talking.clear()
+    world.wait(TTL)
+    assert (world.alive, world.buried) == (set(), [])
+
+
+def test_a_deleted_member_goes_at_once_if_it_was_never_heard_has_left_or_has_another_name(world):
+    world.talking.update("bc")
+    leaving = Member("b", announcement=Announcement("b"), report=Report(is_leaving=True))
+    world.liveness.hear({"b": leaving}, world.now)
+    world.renew("c")
+    world.liveness.hear(dict.fromkeys("abc"), world.now)
+    world.wait(1)
+    assert world.alive == {"c"}
+    world.liveness.hear({"d": Member("d", announcement=Announcement("c"))}, world.now)
+    assert world.alive == {"d"}
 
 
 @pytest.mark.parametrize("seed", range(20))

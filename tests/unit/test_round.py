@@ -51,6 +51,7 @@ class ScriptedKernel:
     public_key = made_up_key("us")
     choice = SimpleNamespace(backend=SimpleNamespace(name="scripted"), why="it is a test")
     peers = SimpleNamespace(live={}, gateway=None)
+    flows = SimpleNamespace(found=frozenset())
 
     def __init__(self):
         self.script, self.calls, self.deltas, self.lock = defaultdict(list), [], [], Lock()

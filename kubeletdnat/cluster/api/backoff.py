@@ -22,6 +22,7 @@ class Backoff:
     def after(self, error: ApiError) -> float:
         if isinstance(error, UnreachableError):
             # The server is starting beside us, and its kubelets are out of reach until we have listed.
+            self.reset()
             return random.uniform(0.5, 1.0)
         if error.retry_after >= FIRST:
             return min(error.retry_after, LONGEST_RETRY_AFTER) + random.uniform(0, FIRST)

@@ -109,6 +109,11 @@ class Session:
         with self._authenticated(time.monotonic() + WATCH_PLUGIN_TIMEOUT) as connection:
             return connection.stream(request, time.monotonic() + silence, silence)
 
+    def hang_up(self) -> None:
+        """From another thread: what is being read ends."""
+        if connection := self._connection:
+            connection.hang_up()
+
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()

@@ -38,6 +38,14 @@ CONNECT_TIMEOUT = 10.0
 MAX_BODY = 256 << 20
 _MAX_ERROR_BODY = 1 << 20
 _READ_SIZE = 1 << 16
+# A server whose pod has vanished sends no reset. Its successor needs the tunnel, so we notice in 9 s.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 4),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5),
+]
 _TRANSPORT_ERRORS = (exceptions.HTTPError, http.client.HTTPException, ApiException, OSError, ValueError)
 
 _Result = TypeVar("_Result")
@@ -78,12 +86,16 @@ class Connection:
         self._stream = self._by(deadline, request, lambda: self._send(request, silence))
         return self._chunks(self._stream, request)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
+        """Any thread may. It wakes whoever is reading."""
         with self._lock:
             self._closed = True
             if self._socket is not None:
                 with self._socket, contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)  # wakes a worker that is still reading
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
         if self._stream is not None:
             self._stream.close()
         self._pool.close()
@@ -160,9 +172,13 @@ class Connection:
         for cause in causes:
             if isinstance(cause, ssl.SSLCertVerificationError):
                 return TrustError(f"{start}: its certificate is not trusted: {cause.verify_message}")
+        # A balancer with no server behind it may also drop the SYN, or accept and hang up.
+        is_unreachable = any(
+            isinstance(each, exceptions.ConnectTimeoutError | ssl.SSLEOFError) for each in causes
+        )
         if isinstance(root, TimeoutError):
-            return OverdueError(f"{start}: no answer in time")
-        if any(isinstance(cause, exceptions.NewConnectionError) for cause in causes):
+            return (UnreachableError if is_unreachable else OverdueError)(f"{start}: no answer in time")
+        if is_unreachable:
             return UnreachableError(f"{start}: {_describe(root)}")
         return ApiError(f"{start}: {_describe(root)}")
 
@@ -175,7 +191,7 @@ def _configuration(config: RestConfig) -> Configuration:
     )
     configuration.verify_ssl = not config.insecure
     configuration.tls_server_name = config.server_name or None
-    configuration.keep_alive = True
+    configuration.socket_options = _SOCKET_OPTIONS
     if (proxy := config.proxy) and proxy.scheme.startswith("socks"):
         configuration.proxy = f"socks5h://{proxy.netloc}"  # as in Go, the proxy resolves the name
     elif proxy:

@@ -1,5 +1,6 @@
 """The ways in which a request fails, sorted by what to do next."""
 
+import re
 import time
 from email.utils import mktime_tz, parsedate_tz
 
@@ -10,6 +11,8 @@ from kubeletdnat.errors import ApiError
 # What msgspec raises for bad input: the second for a string that is not UTF-8, the third for deep nesting.
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _MAX_QUOTE = 400
+# No role would help, and only the message tells.
+_BY_ADMISSION = re.compile(r'^admission webhook "|is forbidden: ValidatingAdmissionPolicy ')
 
 
 class UnreachableError(ApiError):
@@ -69,7 +72,7 @@ def refusal(action: str, body: bytes, code: int | None = None, retry_after: str 
         message += f": {one_line(status.message)}"
     if code == 401:
         message += f"; the credential is missing, expired or unknown, and needs a role that may {action}"
-    elif code == 403:
+    elif code == 403 and not _BY_ADMISSION.search(status.message):
         message += f"; grant a role that may {action}"
     ahead_of_server = any(cause.reason == "ResourceVersionTooLarge" for cause in details.causes or ())
     kind = StaleVersionError if code == 410 or ahead_of_server else ApiError
