@@ -5,11 +5,9 @@ import itertools
 
 from tests.lab import consistently, eventually
 from tests.lab.addresses import KUBELET_PORT
-from tests.lab.callers import Callers
 from tests.lab.capture import Capture
 from tests.lab.gateways import Gateways
-from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, LEASES, PATIENCE, Mesh, Replica, Worker, made_up_key
-from tests.lab.release import OLD
+from tests.lab.mesh import ENDPOINT, INTERFACE, KEY, LEASES, PATIENCE, made_up_key
 
 ADDRESSES = "kubeletdnat.io/addresses"
 # In the seed, at an address of the hosted cluster's Service network.
@@ -118,38 +116,3 @@ def test_no_lease_sends_into_the_seed_opens_the_pod_or_captures_what_is_kept_loc
     with Capture(seed_pod) as capture:
         assert call_each(*gateway.tunnel_addresses())[:2] == [replica.name] * 2
     assert capture.outside_wireguard()
-
-
-def test_a_released_replica_and_agent_work_on_beside_gateways_and_new_replicas(lab, api):
-    world = Gateways.of(lab, api, replicas=2, remote=False)
-    # The release has no flows, so its agent needs an address that replicas behind a balancer can call.
-    old_agent = Worker(world, "old-node", world.internet, 90)
-    old_replica = Replica(world, "old-replica", world.internet, 91)
-    old_agent.register()
-    released = (old_agent, old_replica)
-    for machine in released:
-        machine.host.version = OLD
-        machine.agent = machine.host.sidecar(*Mesh.flags(world, machine.role), *machine.extra_flags)
-    eventually(lambda: old_replica.host.ask(old_agent.pod_address), PATIENCE)
-    for machine in released:
-        machine.agent.wait_ready()
-    paths = [(old_replica.host, to, 10250) for to in (old_agent.address, old_agent.pod_address)]
-
-    with Callers(paths, timeout=5) as callers:
-        writes = [(each.wg_writes(), each.host.writes()) for each in released]
-        for agent in [gateway.start() for gateway in world.gateways]:
-            agent.wait_ready()
-        consistently(lambda: [(each.wg_writes(), each.host.writes()) for each in released] == writes)
-
-        for agent in [replica.start() for replica in world.replicas]:
-            agent.wait_ready()
-        world.wait_connected()
-        for replica in world.replicas:
-            for address in (old_agent.address, old_agent.pod_address):
-                answer = eventually(lambda one=replica, to=address: one.host.call(to), PATIENCE)
-                assert [answer.source] == replica.tunnel_addresses()
-        assert callers.losses() == []
-
-    assert set(old_agent.peers()) == {each.key for each in (old_replica, *world.replicas)}
-    assert set(old_replica.peers()) == {old_agent.key}
-    assert [each.agent.logs(level="error") for each in (*released, *world.gateways)] == [[]] * 4

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.integration.files import from_file
-from tests.lab import ACCESS_V4, manifests, node, release
+from tests.lab import ACCESS_V4, find, manifests, node, release
 from tests.lab.release import NEW, OLD, VERSIONS
 
 # One of each kind that a flag takes. A flag's choices come from its help.
@@ -250,3 +251,47 @@ def test_each_kustomize_path_still_builds_the_same_objects(tmp_path):
         old, new = (objects_at(version, path, tmp_path / version / path) for version in VERSIONS)
         assert old
         assert old - new == set(), path
+
+
+ALL_PODS = {"gateways": {"enabled": True}, "mesh": {"enabled": True}, "vpn": {"enabled": True}}
+PLACED = {"nodeSelector": {"pool": "edge"}, "tolerations": [{"key": "edge", "operator": "Exists"}]}
+# Each value of the release's chart, and none as its default is.
+OTHER_VALUES = {
+    "image": {"repository": "registry.example/other", "tag": "other", "pullPolicy": "Always"},
+    "imagePullSecrets": [{"name": "registry"}],
+    "nodeAccessNetworks": ["10.253.0.0/16", "fd00:253::/64"],
+    "remoteNetworks": ["10.96.0.0/12", "192.0.2.0/24=240.0.2.0/24"],
+    "flags": {"on-clash": "Reassign", "node-cidr": ["10.1.0.0/16", "10.2.0.0/16"], "log-debug": True},
+    "env": {"GOMEMLIMIT": "400MiB"},
+    "wireguardGo": True,
+    "iptablesLegacy": True,
+    "resources": {"requests": {"cpu": "20m", "memory": "65Mi"}, "limits": {"memory": "1Gi"}},
+    "gateways": {"enabled": True, "replicas": 3, "flags": {"extra-port": "9100, 9101"}, **PLACED},
+    "mesh": {"enabled": True, "clusterCIDRs": ["172.25.0.0/16"], "flags": {"mtu": 1400}, "cleanupSeconds": 7},
+    "vpn": {"enabled": True, "secretName": "other", "flags": {"path-mtu": 0}, **PLACED},
+    "controlPlane": {"token": False, "serviceChecks": False, "events": True},
+    "monitoring": {"enabled": True, "labels": {"release": "other"}},
+}
+
+
+def rendered(version, values):
+    """The chart's objects, each with the set of its leaves."""
+    command = [find("helm"), "template", release.tree(version) / "manifests/chart", "--values=-"]
+    text = subprocess.check_output(command, input=json.dumps(values), text=True, timeout=60)
+    objects = filter(None, yaml.load_all(text, yaml.CSafeLoader))
+    return {(thing["kind"], thing["metadata"]["name"]): set(leaves(thing)) for thing in objects}
+
+
+def test_each_value_of_the_chart_has_the_same_effect():
+    defaults = yaml.safe_load((release.tree(OLD) / "manifests/chart/values.yaml").read_text())
+    assert dict(leaves(defaults)).keys() <= dict(leaves(OTHER_VALUES)).keys()
+
+    (old_plain, old), (new_plain, new) = (
+        [rendered(version, values) for values in (ALL_PODS, OTHER_VALUES)] for version in VERSIONS
+    )
+    assert old_plain.keys() <= new_plain.keys()
+    assert old.keys() - old_plain.keys() <= new.keys() - new_plain.keys()
+    assert old_plain.keys() - old.keys() <= new_plain.keys() - new.keys()
+    effects = {key: old[key] - old_plain[key] for key in old.keys() & old_plain.keys()}
+    assert (".spec.replicas", 3) in effects["Deployment", "kubeletdnat-wireguard-gateway"]
+    assert {key: effects[key] - new[key] for key in effects} == {key: set() for key in effects}

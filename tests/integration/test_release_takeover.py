@@ -8,13 +8,20 @@ import pytest
 from tests.integration.files import from_file
 from tests.lab import ACCESS_V6, BACKENDS, KUBELET_PORT, eventually, node
 from tests.lab.callers import Callers
-from tests.lab.mesh import KEY_FILE, PATIENCE, Mesh
-from tests.lab.release import NEW, OLD
+from tests.lab.gateways import Gateways
+from tests.lab.mesh import KEY_FILE, LEASES, Mesh
+from tests.lab.release import FIRST, NEW, OLD
 
 # Less than TCP waits before it repeats a SYN, so that even one dropped packet shows.
 NO_RETRY = 0.9
 EXTRA_PORT = 9100
 SPLIT_AND_REASSIGNED = ["--max-chain-rules", 4, "--on-clash", "reassign"]
+# The labels and annotations of a Lease in formats 1 and 2.
+LEASE_FORMAT = {
+    f"kubeletdnat.io/{name}"
+    for name in ("member", "gateway", "public-key", "addresses", "endpoint", "listen-port")
+}
+REMOTE = {"10.96.0.0/12": "10.100.0.20", "fd00:96::/108": "fd00:96::20"}  # each with a Service
 
 
 def planned_translations(host, flags):
@@ -30,19 +37,19 @@ def addresses_of(subnet, number):
     return [f"10.{subnet}.1.{number}", f"2001:db8:{subnet}::{number}"]
 
 
-@pytest.mark.parametrize(
-    ("backend", "layout"),
-    [*((backend, SPLIT_AND_REASSIGNED) for backend in BACKENDS), ("iptables-nft", [])],
-    ids=[*BACKENDS, "one-chain"],
-)
-def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology, api, dual, backend, layout):
-    pod, gateway = topology.control_plane, topology.gateway
-    fleet = {f"a-{number}": addresses_of(1, number) for number in range(1, 5)}
-    if layout:  # These clash with the first, in both families.
-        fleet |= {f"b-{number}": addresses_of(2, number) for number in range(1, 5)}
+def clashing_fleet():
+    """Each `b` clashes with an `a`, in both families."""
+    return {
+        f"{name}-{n}": addresses_of(subnet, n) for name, subnet in (("a", 1), ("b", 2)) for n in range(1, 5)
+    }
+
+
+def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology, api, dual, backend):
+    pod, gateway, fleet = topology.control_plane, topology.gateway, clashing_fleet()
     for name, addresses in fleet.items():
         topology.add_node(name, addresses)
     topology.add_node("public", "10.1.1.50", external="192.0.2.50")
+    topology.listeners.register("service", *REMOTE.values())
     topology.listeners.listen(EXTRA_PORT)
     topology.let_through("10.244.0.0/16")
     paths = [(pod, address, KUBELET_PORT) for addresses in fleet.values() for address in addresses]
@@ -50,9 +57,11 @@ def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology,
         (pod, "192.0.2.50", KUBELET_PORT),
         (pod, "192.0.2.50", EXTRA_PORT),
         (pod, "10.244.0.5", EXTRA_PORT),
+        *((pod, service, EXTRA_PORT) for service in REMOTE.values()),
     ]
 
-    common = [*dual, *layout, "--backend", backend, "--extra-port", EXTRA_PORT, "--route", "10.244.0.0/16"]
+    common = [*dual, *SPLIT_AND_REASSIGNED, "--backend", backend, "--extra-port", EXTRA_PORT]
+    common += ["--route", "10.244.0.0/16", "--remote-network", ",".join(REMOTE)]
     flags = {pod: common, gateway: [*common, "--role", "gateway"]}
     pod.version = gateway.version = OLD
     running = {host: host.sidecar(*flags[host]) for host in flags}
@@ -62,7 +71,7 @@ def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology,
     for rules, _ in released.values():
         assert list(rules) == [backend]
         is_split = bool(re.search(r"KDNAT-\w+-0a\w+-\d+", rules[backend]))
-        assert is_split == (bool(layout) and backend != "nftables")
+        assert is_split == (backend != "nftables")
 
     def answers(addresses):
         return [pod.ask(address) for address in addresses]
@@ -70,6 +79,7 @@ def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology,
     with Callers(paths, NO_RETRY) as callers:
         for name, addresses in fleet.items():
             assert answers(addresses) == [name, name]
+        assert [pod.ask(service, EXTRA_PORT) for service in REMOTE.values()] == ["service"] * 2
         # On the way, each version meets the other at either end.
         for number, (host, version) in enumerate(
             [(pod, NEW), (gateway, NEW), (pod, OLD), (gateway, OLD)], 60
@@ -94,10 +104,40 @@ def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology,
     assert topology.leaked() == 0
 
 
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [*((backend, SPLIT_AND_REASSIGNED) for backend in BACKENDS), ("iptables-nft", SPLIT_AND_REASSIGNED[2:])],
+    ids=[*BACKENDS, "one-chain"],
+)
+def test_the_rules_of_format_1_are_taken_over_and_each_node_keeps_its_address(topology, backend, layout):
+    pod, fleet = topology.control_plane, clashing_fleet()
+    for name, addresses in fleet.items():
+        topology.serve(name, *addresses)
+    nodes = [node(name, addresses) for name, addresses in fleet.items()]
+    common = ["--node-access-network", ACCESS_V6, "--backend", backend, *layout]
+    flags = {
+        host: [*from_file(host, *nodes), *common, "--role", role]
+        for host, role in ((pod, "control-plane"), (topology.gateway, "gateway"))
+    }
+    for host in flags:
+        host.version = FIRST
+        host.kubeletdnat("reconcile", *flags[host])
+
+    paths = [(pod, address, KUBELET_PORT) for addresses in fleet.values() for address in addresses]
+    with Callers(paths, NO_RETRY) as callers:
+        for host in flags:
+            host.version = NEW
+            assert planned_translations(host, flags[host]) == []
+            host.kubeletdnat("reconcile", *flags[host])
+        assert callers.losses() == []
+    assert {name: {pod.ask(address) for address in fleet[name]} for name in fleet} == {n: {n} for n in fleet}
+
+
 def test_cleanup_removes_all_that_the_release_wrote(topology, backend):
     nodes = [node(f"node-{number}", addresses_of(1, number)) for number in range(1, 9)]
     for host, role in ((topology.control_plane, "control-plane"), (topology.gateway, "gateway")):
         flags = [*from_file(host, *nodes), "--node-access-network", ACCESS_V6, *SPLIT_AND_REASSIGNED]
+        flags += ["--remote-network", ",".join(REMOTE)]
         host.version = OLD
         host.kubeletdnat("reconcile", *flags, "--role", role, "--backend", backend)
         assert list(host.netfilter()) == [backend]
@@ -106,19 +146,27 @@ def test_cleanup_removes_all_that_the_release_wrote(topology, backend):
         assert kernel(host) == ({}, []), role
 
 
-def stored(mesh):
-    """All by which the members know each other. A renewal changes none of it."""
-    machines = [*mesh.workers, *mesh.replicas]
-    files = {machine.name: machine.host.file(KEY_FILE) for machine in machines}
-    return {
-        "key files": {name: (f.read_bytes(), f.stat().st_mode) for name, f in files.items() if f.exists()},
-        "interfaces": {machine.name: (machine.key, machine.tunnel_addresses()) for machine in machines},
-        "annotations": {worker.name: worker.annotations() for worker in mesh.workers},
-        "leases": {
-            key: [lease["metadata"][field] for field in ("name", "uid", "labels", "annotations")]
-            for key, lease in mesh.leases().items()
-        },
-    }
+def stored(mesh, *gateways):
+    """All by which the members know each other, as a set of facts. A renewal changes none of it."""
+    facts = set()
+    for machine in (*mesh.workers, *mesh.replicas, *gateways):
+        if (file := machine.host.file(KEY_FILE)).exists():
+            facts.add(("key file", machine.name, file.read_bytes(), file.stat().st_mode))
+        if hasattr(machine, "agent"):
+            facts.add(("interface", machine.name, machine.key, *machine.tunnel_addresses()))
+    for worker in mesh.workers:
+        facts |= {("annotation", worker.name, *note) for note in worker.annotations().items()}
+    for lease in mesh.api.request("GET", f"{LEASES}?labelSelector=!apiserver.kubernetes.io/identity")[
+        "items"
+    ]:
+        own = lease["metadata"]
+        notes = (own["labels"] | own["annotations"]).items()
+        facts |= {("lease", own["name"], own["uid"], *note) for note in notes if note[0] in LEASE_FORMAT}
+    return facts
+
+
+def holders(facts, kind):
+    return len({fact[1] for fact in facts if fact[0] == kind})
 
 
 def paths_of(mesh):
@@ -141,7 +189,12 @@ def test_a_mesh_goes_up_and_back_member_by_member_and_loses_no_connection(lab, a
     mesh.replicas[0].extra_flags += ["--key-file", KEY_FILE]
     mesh.start()
     released = stored(mesh)
-    assert [len(part) for part in released.values()] == [4, 6, 3, 3]
+    assert [holders(released, kind) for kind in ("key file", "interface", "annotation", "lease")] == [
+        4,
+        6,
+        3,
+        3,
+    ]
 
     def renewed(replica):
         return mesh.leases()[replica.key]["spec"]["renewTime"]
@@ -150,7 +203,7 @@ def test_a_mesh_goes_up_and_back_member_by_member_and_loses_no_connection(lab, a
         for version in (NEW, OLD):
             for pair in zip(mesh.workers, mesh.replicas, strict=True):
                 for machine in pair:
-                    if machine.host.version == NEW and machine in mesh.replicas[1:]:
+                    if machine in mesh.replicas[1:]:
                         machine.agent.kill()  # with no key file, a clean stop would leave the mesh
                     else:
                         assert machine.agent.stop() == 0
@@ -168,7 +221,7 @@ def test_a_mesh_goes_up_and_back_member_by_member_and_loses_no_connection(lab, a
                 assert machine.agent.metrics()["kubeletdnat_failures_total"] == 0
 
 
-@pytest.mark.parametrize(("first", "second"), [(OLD, NEW), (NEW, OLD)])
+@pytest.mark.parametrize(("first", "second"), [(FIRST, NEW), (NEW, OLD)])
 def test_members_of_one_version_join_a_mesh_of_the_other_and_read_its_key_file(lab, api, first, second):
     mesh = Mesh(lab, api, families=(4, 6))
     for version in (first, second):
@@ -189,13 +242,35 @@ def test_members_of_one_version_join_a_mesh_of_the_other_and_read_its_key_file(l
     assert stored(mesh) == before
 
 
-def test_a_replica_that_left_the_mesh_returns_as_the_release_and_its_stream_goes_on(mesh):
-    worker, replica = mesh.add_worker("worker"), mesh.add_replica("replica")
-    worker.host.version = replica.host.version = NEW
-    mesh.start()
-    with replica.host.stream(worker.address, timeout=10) as stream:
-        assert replica.agent.stop() == 0
-        eventually(worker.peers, equals={})
-        replica.host.version = OLD
-        replica.start().wait_ready()
-        assert stream.echoes(timeout=PATIENCE)
+def test_either_version_of_a_replica_uses_either_version_of_a_gateway_and_takes_the_others_place(lab, api):
+    world = Gateways.of(lab, api, (4, 6), replicas=2, gateways=1)
+    (old_gateway,) = world.gateways
+    old_gateway.host.version = OLD
+    for replica, version in zip(world.replicas, (OLD, NEW), strict=True):
+        replica.host.version = version
+    world.start()
+
+    # As a rollout does. Each time the gateway must find both replicas behind the balancer.
+    gateway = world.add_gateway()
+    gateway.host.version = NEW
+    gateway.start().wait_ready()
+    world.wait_connected()
+    assert old_gateway.agent.stop() == 0
+    world.remove(old_gateway)
+    world.wait_connected()
+    assert [world.in_use_by(replica) for replica in world.replicas] == [gateway] * 2
+
+    # In one pod, the other version finds the key, the flows, the rules and the Lease.
+    before = stored(world, gateway)
+    assert holders(before, "lease") == 3
+    paths = [(host, to, KUBELET_PORT) for replica in world.replicas for host, to, _ in world.paths(replica)]
+    with Callers(paths, timeout=10) as callers:
+        for machines in ([gateway], world.replicas, [gateway]):
+            for machine in machines:
+                machine.agent.kill()  # a clean stop would leave
+                machine.host.version = OLD if machine.host.version == NEW else NEW
+            for agent in [machine.start() for machine in machines]:
+                agent.wait_ready()
+            world.wait_connected()
+            assert callers.losses() == [], f"{machine.name} went to the {machine.host.version}"
+            assert stored(world, gateway) == before
