@@ -8,7 +8,8 @@ imagePullSecrets: []
 # These two must be the same in the control plane.
 # Where nodes are mapped to: one unused network for each address family.
 nodeAccessNetworks: [10.254.0.0/16]
-# This cluster's pods, Services and nodes. Without them the control plane reaches only kubelets.
+# This cluster's pods, Services and nodes, or [private] for every private range.
+# Without them the control plane reaches only kubelets.
 remoteNetworks: []
 
 # Any other flag, for every pod, such as {on-clash: reassign, node-cidr: [10.1.0.0/16]}.

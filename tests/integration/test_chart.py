@@ -1,6 +1,5 @@
 """The chart renders what kustomize builds, is valid, and refuses bad values in plain words."""
 
-import json
 import os
 import subprocess
 
@@ -8,7 +7,6 @@ import pytest
 import yaml
 
 from kubeletdnat import __version__
-from kubeletdnat.config.sources import FLAGS
 from tests.lab import manifests
 from tests.lab.manifests import MANIFESTS, NAMESPACE, build, of_kind
 from tests.lab.programs import find
@@ -155,12 +153,6 @@ def test_everything_lints_and_passes_a_strict_dry_run(api, tmp_path):
     }
 
 
-def test_the_schema_knows_each_flag_of_run():
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    known = {f"--{name}" for name in schema["definitions"]["flags"]["propertyNames"]["enum"]}
-    assert known == {flag.name for flag in FLAGS.values() if not flag.commands or "run" in flag.commands}
-
-
 def test_a_flag_for_one_kind_of_pod_stays_there_and_wins():
     values = "mesh.enabled=true,flags.log-debug=true,mesh.flags.log-debug=false,mesh.flags.endpoint=auto"
     objects = comparable(render(values))
@@ -168,6 +160,16 @@ def test_a_flag_for_one_kind_of_pod_stays_there_and_wins():
     gateway = containers(objects["Deployment", "kubeletdnat-wireguard-gateway"])[-1]["env"]
     assert (agent["KUBELETDNAT_LOG_DEBUG"], agent["KUBELETDNAT_ENDPOINT"]) == ("false", "auto")
     assert (gateway["KUBELETDNAT_LOG_DEBUG"], gateway.get("KUBELETDNAT_ENDPOINT")) == ("true", None)
+
+
+def test_private_any_and_what_the_kubelet_fills_in_reach_the_pod():
+    values = "remoteNetworks={private},flags.allowed-port=any,flags.route=$(NETWORK)"
+    gateway = comparable(render(values))["Deployment", "kubeletdnat-wireguard-gateway"]
+    assert containers(gateway)[-1]["env"].items() >= {
+        ("KUBELETDNAT_REMOTE_NETWORK", "private"),
+        ("KUBELETDNAT_ALLOWED_PORT", "any"),
+        ("KUBELETDNAT_ROUTE", "$(NETWORK)"),
+    }
 
 
 @pytest.mark.parametrize("tag", [20261226, "0.1.0@sha256:" + "ab" * 32])
@@ -204,7 +206,13 @@ def test_a_key_whose_entries_are_commented_out_is_empty(tmp_path, key):
     [
         ("--set=remoteNetwork={10.96.0.0/12}", "'remoteNetwork' not allowed"),
         ("--set=remoteNetworks=10.96.0.0/12", "'/remoteNetworks': got string, want array"),
-        ("--set=remoteNetworks={10.96.0.0}", "'10.96.0.0' does not match"),
+        ("--set=remoteNetworks={10.96.0.0}", '--remote-network "10.96.0.0" is not private or a CIDR'),
+        ("--set=nodeAccessNetworks={10.254.0.0/99}", '"10.254.0.0/99" is not a CIDR'),
+        ("--set=flags.on-clash=reasign", '--on-clash "reasign" is not report or reassign'),
+        ("--set=vpn.enabled=true,vpn.flags.mtu=70000", '--mtu "70000" is not'),
+        ("--set=env.KUBELETDNAT_MEMBER_TTL=5", '--member-ttl "5" is not a duration'),
+        ("--set=mesh.enabled=true,mesh.flags.endpoint=0.0.0.0", "that another host can reach"),
+        ("--set=flags.endpoint=auto", "takes no --endpoint"),
         ("--set=gateways.replicas=0", "'/gateways/replicas'"),
         ("--set=mesh.enable=true", "'enable' not allowed"),
         ("--set=flags.ON_CLASH=report", "ON_CLASH"),
@@ -212,7 +220,7 @@ def test_a_key_whose_entries_are_commented_out_is_empty(tmp_path, key):
         ("--set=gateways.flags.events=true", "Set controlPlane.events"),
         ("--set=image.repository=registry.example/kubeletdnat:0.1.0", "'/image/repository'"),
         ("--set=image.tag=sha256:abcd", "'/image/tag'"),
-        (f"--set={MESH},remoteNetworks={{172.25.0.0/16}}", "take it out of remoteNetworks"),
+        (f"--set={MESH},remoteNetworks={{172.25.8.0/24}}", "Take it out of remoteNetworks"),
         ("--set=flags.remote-network=10.96.0.0/12", "Set remoteNetworks"),
         ("--set=flags.role=node", "The chart decides flags.role"),
         ("--set=gateways.enabled=false", "Set at least one"),

@@ -4,8 +4,8 @@ image: {{ print .Values.image.repository ":" (kindIs "string" $tag | ternary $ta
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* The environment for one kind of pod: gateways, mesh or vpn. */}}
-{{- define "kubeletdnat.env" -}}
+{{/* The flags of one `kind` of pod (gateways, mesh or vpn), as a JSON object of texts. */}}
+{{- define "kubeletdnat.flags" -}}
 {{- $values := .root.Values }}
 {{- $flags := dict "node-access-network" $values.nodeAccessNetworks }}
 {{- range list $values.flags (get $values .kind).flags }}
@@ -19,14 +19,20 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   {{- $_ := set $flags "member-namespace" .root.Release.Namespace }}
   {{- $_ := set $flags "cluster-cidr" $values.mesh.clusterCIDRs }}
 {{- end }}
+{{- $texts := dict }}
 {{- range $name, $value := $flags }}
-{{- /* A number from a file is a float, and a large one would get an exponent. */}}
-{{- with kindIs "float64" $value | ternary (int64 $value) $value | join "," }}
+  {{- /* A number from a file is a float, and a large one would get an exponent. */}}
+  {{- with kindIs "float64" $value | ternary (int64 $value) $value | join "," }}{{ $_ := set $texts $name . }}{{ end }}
+{{- end }}
+{{- toJson $texts }}
+{{- end }}
+
+{{- define "kubeletdnat.env" -}}
+{{- range $name, $text := include "kubeletdnat.flags" . | fromJson }}
 - name: KUBELETDNAT_{{ $name | upper | replace "-" "_" }}
-  value: {{ quote . }}
+  value: {{ quote $text }}
 {{- end }}
-{{- end }}
-{{- range $name, $value := $values.env }}
+{{- range $name, $value := .root.Values.env }}
 - name: {{ quote $name }}
   value: {{ kindIs "float64" $value | ternary (int64 $value) $value | quote }}
 {{- end }}

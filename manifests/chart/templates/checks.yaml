@@ -9,19 +9,42 @@
   {{- fail "mesh.clusterCIDRs needs mesh.enabled." }}
 {{- end }}
 {{- $ours := dict "node-access-network" "nodeAccessNetworks" "remote-network" "remoteNetworks" "cluster-cidr" "mesh.clusterCIDRs" }}
-{{- range .Values.mesh.clusterCIDRs }}
-  {{- if has . ($.Values.remoteNetworks | default list) }}
-    {{- fail (printf "The mesh carries %s, so take it out of remoteNetworks, here and in the sidecar." .) }}
-  {{- end }}
-{{- end }}
+{{- $known := .Files.Get "files/flags.yaml" | fromYaml }}
 {{- range list .Values.flags .Values.gateways.flags .Values.mesh.flags .Values.vpn.flags }}
 {{- range $flag, $_ := . }}
-  {{- if hasKey $ours $flag }}
+  {{- if not (hasKey $known $flag) }}
+    {{- fail (printf "%s is no flag of `kubeletdnat run`. See docs/flags.md." $flag) }}
+  {{- else if hasKey $ours $flag }}
     {{- fail (printf "Set %s, and not flags.%s." (get $ours $flag) $flag) }}
   {{- else if eq $flag "events" }}
     {{- fail "The sidecar records the Events. Set controlPlane.events, and not flags.events." }}
-  {{- else if has $flag (list "role" "wireguard" "member-namespace" "metrics-address" "node-name" "key-file") }}
+  {{- else if has $flag (list "role" "wireguard" "member-namespace" "metrics-address" "node-name" "key-file" "nodes") }}
     {{- fail (printf "The chart decides flags.%s." $flag) }}
   {{- end }}
 {{- end }}
+{{- end }}
+
+{{- $pods := list }}
+{{- range $kind, $role := dict "gateways" "gateway" "mesh" "node" "vpn" "gateway" }}
+{{- if (get $.Values $kind).enabled }}
+  {{- $flags := include "kubeletdnat.flags" (dict "root" $ "kind" $kind) | fromJson }}
+  {{- range $flag, $_ := $known }}
+    {{- with print "KUBELETDNAT_" (upper $flag | replace "-" "_") | get ($.Values.env | default dict) }}
+      {{- $_ := set $flags $flag (kindIs "float64" . | ternary (int64 .) . | toString) }}
+    {{- end }}
+    {{- /* The kubelet fills these in. */}}
+    {{- if contains "$(" (get $flags $flag) }}{{ $_ := unset $flags $flag }}{{ end }}
+  {{- end }}
+  {{- $pods = append $pods (set $flags "role" $role) }}
+  {{- if eq $kind "mesh" }}
+    {{- /* The sidecar has the remote networks beside these, even with no gateway. */}}
+    {{- $shared := pick $flags "wireguard" "node-access-network" "cluster-cidr" "member-network" }}
+    {{- with join "," $.Values.remoteNetworks }}{{ $pods = append $pods (set $shared "remote-network" .) }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- range $pods }}
+  {{- with include "kubeletdnat.problems" (dict "known" $known "flags" .) }}
+    {{- fail (trim . | splitList "\n" | uniq | join " ") }}
+  {{- end }}
 {{- end }}
