@@ -31,6 +31,7 @@ def node(planned: NodePlan) -> dict[str, object]:
         "port": planned.addressing.port,
         "targets": planned.addressing.targets,
         "accessAddresses": planned.access,
+        **({"transitAddresses": planned.transit} if planned.transit else {}),
         "problems": [problem(found) for found in planned.problems],
     }
 

@@ -37,6 +37,7 @@ def document(seen: Inspection) -> dict[str, object]:
                 "state": gateways.state(gateway),
                 "inUse": gateway.key == gateways.in_use,
                 "roundTripSeconds": status.round_trips.get(gateway.key),
+                **({"otherFlags": gateway.differences} if gateway.disagreement else {}),
             }
             for gateway in gateways.known
         ],
@@ -67,6 +68,8 @@ def _gateways(seen: Inspection) -> list[list[Cell]]:
     if rows:
         found += [[], *table("GATEWAY POD STATE IN-USE ROUND-TRIP", rows)]
         found.append([f"{count(leases.failovers, 'failover')} since the sidecar started."])
+    for gateway in (each for each in gateways.known if each.disagreement):
+        found.append([(f"{gateway.name} has other flags: ", "yellow"), f"{gateway.differences}."])
     if status.why_unreached:
         found += [[], [("No gateway reaches this replica: ", "red"), f"{status.why_unreached}."]]
     return found

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from chains.addresses import Destination
+from chains.ruleset import is_refusal
 from kubeletdnat.cli import documents
 from kubeletdnat.cli.inspection import inspect
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines
@@ -41,6 +42,10 @@ def _others(desired: Desired, status: Status) -> Iterator[_Other]:
     yield from (("interface", "change", what) for what in drift.link)
     yield from (("fixed rules", "add", rule) for rule in drift.rules.missing)
     yield from (("fixed rules", "remove", rule) for rule in drift.rules.surplus)
+    for dialled in sorted(drift.rules.translations, key=Destination.sort_key):
+        before, after = drift.rules.translations[dialled]
+        if is_refusal(before) or is_refusal(after):
+            yield "refusals", "add" if is_refusal(after) else "remove", str(dialled)
     if drift.rules.rearranged:
         yield "fixed rules", "change", "the order of the translations, or the chains that hold them"
     for action, changed in zip(("add", "remove"), drift.routes, strict=True):
@@ -130,7 +135,7 @@ def _lines(
     summary = ", ".join(f"{actions[action]} to {action}" for action in _MARKS) if actions else "No changes"
     if actions or remarks or remote:
         yield []
-    yield [(f"{summary}.", "bold"), f" {count(len(desired.translations), 'rule')} on {status.backend}."]
+    yield [(f"{summary}.", "bold"), f" {count(desired.rules, 'rule')} on {status.backend}."]
 
 
 def _marked(action: str, text: str) -> Cell:

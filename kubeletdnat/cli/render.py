@@ -43,13 +43,18 @@ def main(config: Config) -> int:
 def _document(desired: Desired) -> dict[str, object]:
     config = desired.config
     networks = routes.question(config).networks
+    refused = [
+        {**documents.destination(key), "node": desired.holder(key)}
+        for key in sorted(desired.refused, key=Destination.sort_key)
+    ]
     return {
         "role": config.role,
         "interface": config.interface,
         "translations": [
             {**documents.translation(key, desired.translations[key]), "node": desired.holder(key)}
-            for key in sorted(desired.translations, key=Destination.sort_key)
+            for key in sorted(desired.translations.keys() - desired.refused, key=Destination.sort_key)
         ],
+        **({"refused": refused} if refused else {}),
         "routes": networks + (config.tunnel_networks if networks and desired.gateways.in_use else ()),
         **documents.remote_networks(desired),
         "peers": [

@@ -79,14 +79,15 @@ def main(config: Config) -> int:
 
 def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Row:
     config = desired.config
-    is_relayed = not planned.peer and (desired.has_gateway or desired.expects_gateways)
+    is_relayed = (planned.transit or not planned.peer) and (desired.has_gateway or desired.expects_gateways)
     if is_relayed and not (desired.frame.inbound or fault):
-        is_carried = all(members.is_carried(host_network(to), status) for to in planned.access)
+        is_carried = all(members.is_carried(host_network(to), status) for to in planned.via.values())
         fault = "" if is_carried else _NO_GATEWAY
     needs_peer = config.wireguard and planned.node.name != config.node_name and not is_relayed
     if needs_peer and not (planned.peer or planned.problems):
         fault = "it has no agent, and is left to the gateways"
-    is_programmed = bool(planned.peer if needs_peer else planned.translations) and not fault
+    has_rules = planned.translations or (desired.frame.inbound and planned.transit)
+    is_programmed = bool(planned.peer if needs_peer else has_rules) and not fault
     is_bare = lacks_pod_cidr(planned, desired)
     why_not = "; ".join(filter(None, [*map(str, planned.problems), "it has no pod CIDR" * is_bare, fault]))
     return _Row(planned, is_programmed, why_not, is_programmed and has_a_way(planned) and not is_bare)
@@ -108,6 +109,11 @@ def _why_not_remapped(remap: Remap, desired: Desired, status: Status) -> str:
         ),
         *(f"somebody has added `{rule}`" for rule in drift.rules.surplus),
         *(f"{sysctls.dotted(name)} is 0" for name in drift.forwarding),
+        *(
+            each.differences
+            for each in status.gateways.known
+            if each.key == status.gateways.in_use and each.disagreement and remap in each.disagreement.lost
+        ),
         _NO_GATEWAY
         * (config.wireguard and not (desired.frame.inbound or members.is_carried(remap.to, status))),
     ]
@@ -131,7 +137,7 @@ def _node_cells(row: _Row) -> list[Cell]:
         ready,
         shown,
         str(planned.addressing.port or "-"),
-        _listed(planned.access),
+        _listed(planned.via.values() or planned.access),
         programmed,
         row.why_not,
     ]

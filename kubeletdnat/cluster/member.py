@@ -40,8 +40,8 @@ class Report(msgspec.Struct, frozen=True):
     hears: tuple[str, ...] = ()  # the public keys of the peers that answer it through the tunnel
     is_waiting: bool = False  # it has no tunnel yet, and asks those that have one to say so
     trouble: str = ""  # why one of its steps fails
-    asks: tuple[str, ...] = ()  # a replica wants to know where these access addresses lead
-    maps: tuple[str, ...] = ()  # a gateway's answers, each as ACCESS=TARGET
+    asks: tuple[str, ...] = ()  # a replica wants to know where some access addresses lead
+    maps: tuple[str, ...] = ()  # a gateway's answers. `plan/doubts.py` has the form of both
 
     def annotations(self) -> dict[str, str]:
         """An empty value stands for no annotation."""

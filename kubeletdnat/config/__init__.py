@@ -3,8 +3,10 @@
 `Config` is the only list of flags. The parser, the help text and the test of the manual all read it.
 """
 
+import hashlib
 import itertools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
@@ -18,6 +20,7 @@ from kubeletdnat.config.selector import Selector
 from kubeletdnat.errors import InputError
 
 PREFIX = "KUBELETDNAT_"  # of every variable
+LONGEST_SETTINGS = 4096  # characters, in an announcement
 BACKENDS = ("auto", "nftables", "iptables", "iptables-nft", "iptables-legacy")
 # A range set aside for benchmarks and a unique local one: neither is likely to be in use.
 DEFAULT_MEMBER_NETWORKS = (IPv4Network("198.19.0.0/16"), IPv6Network("fd6b:646e:6174::/64"))
@@ -264,9 +267,38 @@ class Config:
         return tuple(dict.fromkeys((*remote.ALWAYS_LOCAL, *endpoints, *self.keep_local)))
 
     @cached_property
+    def kept_bits(self) -> int | None:
+        """Of an IPv4 target, in its access address."""
+        if not (network := self.access_by_family.get(4)):
+            return None
+        return min(16, 32 - network.prefixlen) if self.host_bits is None else self.host_bits
+
+    @cached_property
+    def shared_flags(self) -> dict[str, str]:
+        """Those that both ends must share, spelled so that values which mean the same are equal."""
+
+        def in_any_order(items: Iterable[object]) -> str:
+            return ",".join(sorted(map(str, items)))
+
+        requirements = self.selector.requirements if self.selector else ()
+        return {
+            "--node-access-network": in_any_order(self.access_networks),
+            "--host-bits": "" if self.kept_bits is None else str(self.kept_bits),
+            "--on-clash": self.on_clash,
+            "--target-address-types": ",".join(self.target_types),
+            "--node-cidr": in_any_order(self.node_cidrs),
+            "--exclude-cidr": in_any_order(self.exclude_cidrs),
+            "--selector": in_any_order(each.text for each in requirements),
+            "--remote-network": in_any_order(map(remote.spell, self.remote_networks)),
+        }
+
+    @cached_property
     def shared_settings(self) -> str:
-        """What both ends of the tunnel must agree on, as an announcement carries it."""
-        return f"--node-access-network={','.join(map(str, self.access_networks))}"
+        """As an announcement carries them, which is a stored format. Too many are told by a digest."""
+        text = json.dumps({flag: value for flag, value in self.shared_flags.items() if value})
+        if len(text) > LONGEST_SETTINGS:
+            return json.dumps({"sha256": hashlib.sha256(text.encode()).hexdigest()})
+        return text
 
     def check(self) -> None:
         """Refuse flags that are each valid, but not together."""

@@ -46,7 +46,7 @@ def expand(
     networks = [each.network for each in named]
     families = {4, *(network.version for network in (*networks, *others))}
     ranges = [
-        Remap(network, default_transit(network))
+        Remap(network, _default_transit(network))
         for network in (_FIRST_BYTES if PRIVATE in given else ())
         if network.version in families and network not in networks and not is_within(network, routed)
     ]
@@ -71,7 +71,7 @@ def disagree(one: Remap, other: Remap) -> bool:
 def remote_network(text: str) -> Remap:
     given, equals, transit = text.partition("=")
     network = values.network(given.strip())
-    remap = Remap(network, values.network(transit.strip()) if equals else default_transit(network))
+    remap = Remap(network, values.network(transit.strip()) if equals else _default_transit(network))
     if (network.version, network.prefixlen) != (remap.to.version, remap.to.prefixlen):
         raise ValueError(
             f"of two sizes: the transit network must be an IPv{network.version} /{network.prefixlen}"
@@ -82,13 +82,21 @@ def remote_network(text: str) -> Remap:
     return remap
 
 
-def default_transit(network: Network) -> Network:
+def _default_transit(network: Network) -> Network:
     for private, first in _FIRST_BYTES.items():
         if is_within(network, [private]):
             return ip_network((bytes([first]) + network.network_address.packed[1:], network.prefixlen))
     raise ValueError(
         f"outside the ranges that have a default transit network; give one, as in {network}=CIDR"
     )
+
+
+def is_default(remap: Remap) -> bool:
+    return is_within(remap.network, _FIRST_BYTES) and remap.to == _default_transit(remap.network)
+
+
+def spell(remap: Remap) -> str:
+    return str(remap.network) if is_default(remap) else f"{remap.network}={remap.to}"
 
 
 def exemption(text: str) -> Exemption:

@@ -91,6 +91,8 @@ class Controller:
         status = self._round.run(now)
         self._metrics.record(status, time.monotonic() - now)
         self._sources.follow(status)
+        if news := self._round.news():
+            self._observe(news)
         if not self._has_begun and status.is_programmed and self._round.desired.has_joined:
             self._begin()
         if self._has_begun and not self._has_turned_ready and self._sources.may_turn_ready:
@@ -182,7 +184,7 @@ class Controller:
     def _turn_ready(self) -> None:
         self._has_turned_ready, desired = True, self._round.desired
         self._health.turn_ready()
-        log.info("ready", extra={"fields": {"nodes": len(desired.nodes), "rules": len(desired.translations)}})
+        log.info("ready", extra={"fields": {"nodes": len(desired.nodes), "rules": desired.rules}})
 
     def _begin(self) -> None:
         """After the first good round."""

@@ -6,6 +6,7 @@ from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.doctor.members import Replica, named
 from kubeletdnat.plan.gateways import GatewayPeer
+from kubeletdnat.plan.problems import Reason
 from kubeletdnat.plan.topology import GATEWAY_PREFIX
 from kubeletdnat.plan.unreached import NO_AFFINITY
 
@@ -20,14 +21,33 @@ def check_gateways(evidence: Evidence) -> Finding:
     found = _without_a_way(evidence)
     if found and found.state == State.BROKEN and not _needs_a_gateway(evidence):
         return Finding(State.WARNING, f"{found.detail}; these connections need none", found.remedy)
-    return found or _describe(evidence)
+    return found or _with_other_flags(evidence, _describe(evidence))
+
+
+def _with_other_flags(evidence: Evidence, described: Finding) -> Finding:
+    gateways = evidence.status.gateways
+    if not (unlike := [each for each in gateways.known if each.disagreement]):
+        return described
+    first = min(unlike, key=lambda each: each.key != gateways.in_use)
+    detail = f"{_name(first)} has other flags: {first.differences}"
+    remedy = "Give both ends of the tunnel the same value."
+    cut_off = [
+        planned.node.name
+        for planned in evidence.nodes
+        if any(problem.reason == Reason.SETTINGS_DIFFER for problem in planned.problems)
+    ]
+    if first.key == gateways.in_use and first.disagreement and not evidence.asked_for:
+        cut_off += sorted(map(str, first.disagreement.misread))
+    if cut_off:
+        return broken(f"{detail}; so nothing is sent to {first_of(cut_off)}", remedy)
+    return warning(f"{detail}; {described.detail}", f"{remedy} {described.remedy}".strip())
 
 
 def _needs_a_gateway(evidence: Evidence) -> bool:
     config = evidence.config
     calls = [target.call for target in evidence.subject.targets if target.call]
     return (
-        any(not planned.peer for planned in evidence.expected_up)
+        any(planned.transit or not planned.peer for planned in evidence.expected_up)
         or any(evidence.goes_by_gateway(call.sent_to) for call in calls)
         or (evidence.subject.question is None and bool(config.remote_networks or config.routes))
     )

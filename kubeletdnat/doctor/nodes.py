@@ -20,9 +20,12 @@ _REMEDIES = {
     ),
     Reason.BAD_PORT: "Correct the kubelet's --port, or add the port with --allowed-port.",
     Reason.CLASH: (
-        "Set --on-clash reassign at both ends of the tunnel, or give {node} or {holder} another address."
+        "Delete the one that is dead, or give {node} or {holder} another address. Or, at both ends, "
+        "name the nodes' networks in --remote-network, or set --on-clash reassign."
     ),
     Reason.NETWORK_FULL: "Use a larger --node-access-network at both ends.",
+    Reason.SETTINGS_DIFFER: "Give both ends of the tunnel the same value.",
+    Reason.UNCONFIRMED: "If that lasts, the gateway is stuck or has lost the API server.",
     Reason.ADDRESS_TAKEN: (
         "A connection to that address reaches {holder}. Delete that Node if it is dead. If the two share it "
         "behind a NAT, put InternalIP first in the API server's --kubelet-preferred-address-types."
@@ -79,8 +82,8 @@ def check_nodes(evidence: Evidence) -> Finding:
         return ok(f"{count(len(evidence.nodes), 'node')}, none with a problem")
     (planned,) = evidence.nodes
     mapping = ", ".join(
-        f"{target} has access address {access}"
-        for target, access in zip(planned.addressing.targets, planned.access, strict=True)
+        f"{target} has {'access' if way in planned.access else 'transit'} address {way}"
+        for target, way in planned.via.items()
     )
     return ok(mapping) if planned.node.ready else warning(f"{mapping}, but the Node is not Ready")
 

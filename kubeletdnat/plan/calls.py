@@ -20,8 +20,7 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
     """To the node's kubelet, at up to `most` addresses in each family."""
     name, port = planned.node.name, planned.addressing.port or config.default_port
     calls = []
-    for access in planned.access:
-        target = next(target for target in planned.addressing.targets if target.version == access.version)
+    for target, access in planned.via.items():
         if config.role.dials:
             keys = [
                 key
@@ -47,6 +46,8 @@ def call_to(name: str, destination: Destination, desired: Desired) -> Call | Non
         )
         is_a_node = destination.port in config.extra_ports and address in desired.translations.values()
         return Call(name, destination, address, None) if is_listed or is_a_node else None
+    if destination in desired.refused:
+        return None
     if sent_to := desired.translations.get(destination) or desired.frame.remap(destination):
         return Call(name, destination, sent_to, config.interface)
     return (

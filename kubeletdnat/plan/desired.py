@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from chains.addresses import Address, Destination
 from chains.ruleset import Changes, Frame, Translations
-from kubeletdnat.cluster.member import Member
+from kubeletdnat.cluster.member import Member, Report
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.gateways import Gateways
@@ -22,9 +22,15 @@ class NodePlan(NamedTuple):
     node: Node
     addressing: Addressing
     access: tuple[Address, ...]
-    translations: dict[Destination, Address]
+    via: Mapping[Address, Address]  # by target, the access or transit address that leads to it
+    translations: dict[Destination, Address]  # with no refusals
     problems: tuple[Problem, ...]
     peer: Peer | None = None
+
+    @property
+    def transit(self) -> list[Address]:
+        """The transit addresses that stand in for access addresses."""
+        return [each for each in self.via.values() if each not in self.access]
 
 
 class MeshLink(NamedTuple):
@@ -47,6 +53,7 @@ class Desired(NamedTuple):
 
     frame: Frame
     translations: Translations
+    refused: Set[Destination]  # among those
     node_addresses: Collection[Address]  # where a node masquerades its pods
     routing: Routing
     node_routes: Set[Address]
@@ -54,6 +61,7 @@ class Desired(NamedTuple):
     peers: Mapping[str, Peer]  # by key
     balanced: tuple[Peer, ...]  # those that have a balancer
     gateways: Gateways
+    report: Report  # the questions or answers that we announce
     sysctls: tuple[str, ...]  # to be on, as paths below /proc/sys/net
     delta: Delta
 
@@ -68,6 +76,11 @@ class Desired(NamedTuple):
     replicas: Mapping[str, Member]  # by their name as a peer
     needs_agents: bool  # the nodes are reached by the mesh, and not by gateways
     why_unreached: Unreached | None  # on a replica that no gateway answers
+
+    @property
+    def rules(self) -> int:
+        """How many translations lead somewhere."""
+        return len(self.translations) - len(self.refused)
 
     @property
     def has_gateway(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chains.addresses import Address, Destination, parse_address
-from chains.ruleset import Change, Changes
+from chains.ruleset import Change, Changes, is_refusal
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.plan.desired import Desired, NodePlan
 
@@ -50,7 +50,12 @@ def field_changes(before: object, after: object) -> list[str]:
 
 
 def by_node(changes: Changes, desired: Desired) -> list[NodeDiff]:
-    """The kernel keeps no names, so a translation that must go is traced by its addresses."""
+    """The kernel keeps no names, so a translation that must go is traced by its addresses.
+
+    A refusal counts as no translation.
+    """
+    plain = {key: Change(*(None if is_refusal(to) else to for to in pair)) for key, pair in changes.items()}
+    changes = {key: change for key, change in plain.items() if change.before != change.after}
     names = sorted(desired.nodes, reverse=True) if changes else []
     plans = {name: desired.nodes[name] for name in names}
     owners: dict[Address | None, str] = {

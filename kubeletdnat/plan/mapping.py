@@ -15,8 +15,8 @@ MOST_ADDRESSES = 1024
 MOST_TRANSLATIONS = 4096
 # By default. Below it lie the ports of etcd, databases and webhooks, which a Node could capture.
 _LEAST_KUBELET_PORT = 10000
-# The tiers of a claim to a translation.
-NEEDED, STANDBY = 0, 1
+# The tiers of a claim to a translation. With the second, a node that has no way keeps a destination unused.
+NEEDED, UNUSED, STANDBY = 0, 1, 2
 
 
 class Addressing(NamedTuple):
@@ -31,17 +31,21 @@ class Addressing(NamedTuple):
 def natural_access_address(target: Address, config: Config) -> Address:
     """The access network plus the target's low bits."""
     network = config.access_by_family[target.version]
-    bits = network.max_prefixlen - network.prefixlen
     if target.version == 6:
-        return IPv6Address(int(network.network_address) | int(target) % 2**bits)
-    bits = min(16, bits) if config.host_bits is None else config.host_bits
-    return IPv4Address(int(network.network_address) | int(target) % 2**bits)
+        return IPv6Address(int(network.network_address) | int(target) % 2 ** (128 - network.prefixlen))
+    return IPv4Address(int(network.network_address) | int(target) % 2 ** (config.kept_bits or 0))
+
+
+def transit_address(address: Address, config: Config) -> Address | None:
+    """By the narrowest remote network that holds it."""
+    holding = [each for each in config.remote_networks if address in each.network]
+    return max(holding, key=lambda each: each.network.prefixlen).apply(address) if holding else None
 
 
 def translations_for(
     name: str, addressing: Addressing, access: Mapping[int, Address], config: Config
 ) -> Iterator[tuple[Destination, Address, int]]:
-    """The translations that a node wants, given its access address in each family, and their tier."""
+    """The translations that a node wants, given its address in the tunnel in each family, and their tier."""
     if config.role.dials:
         for family, to in access.items():
             for destination in dialled(addressing, family, config):

@@ -4,17 +4,18 @@ from collections import Counter
 
 from chains.addresses import Address, Destination, Network, host_network
 from chains.ruleset import Changes
-from kubeletdnat.cluster.member import Gateway, Member
+from kubeletdnat.cluster.member import Gateway, Member, Report
 from kubeletdnat.config import Config
-from kubeletdnat.plan import gateways, topology, unreached
+from kubeletdnat.plan import doubts, gateways, topology, unreached
 from kubeletdnat.plan.claims import Claim, Claims, Rank
 from kubeletdnat.plan.desired import MeshLink
-from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse
+from kubeletdnat.plan.far_end import FarEnd
+from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse, Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.prefixes import PrefixClaims
 from kubeletdnat.plan.problems import Problem, Reason
 from kubeletdnat.plan.topology import GATEWAY_PREFIX, PREFIXES, Candidate, Peer
-from kubeletdnat.plan.translations import TranslationTable
+from kubeletdnat.plan.translations import TranslationTable, Withheld
 
 _OVERHEAD = 80
 _USUAL_MTU, _LEAST_IPV6_MTU = 1420, 1280
@@ -36,6 +37,7 @@ class Mesh:
         self._carried = gateways.carried(config) if config.role.dials else frozenset()
         self._held_by_nodes: set[Network] = set()  # of those, as when one node has all the pods
         self._config, self._own_key, self._table = config, own_key, table
+        self._far_end = FarEnd(config, table)
         self._candidates: dict[str, Candidate] = {}
         self._keys: Claims[str, None] = Claims()
         self._prefixes = PrefixClaims()
@@ -73,6 +75,8 @@ class Mesh:
         before = self._review(keys)
         if config.role.dials:
             before = self._review(self._choose_gateway(observations)) | before
+            leases = {each.key: self._gateways[each.name] for each in self.gateways.known}
+            affected |= self._far_end.apply(observations, leases, self.gateways, own)
         self._has_seen_agent |= any(new and new.key and "/" not in name for name, new in candidates.items())
         if self.needs_agents != (needs_agents := self._needs_agents()):
             self.needs_agents = needs_agents
@@ -84,16 +88,20 @@ class Mesh:
             self.balanced = tuple(peer for peer in replicas if peer and peer.balancer)
         return {key: old for key, old in before.items() if old != self.peers.get(key)}, addresses
 
-    def withhold_lost_addresses(self, affected: set[str]) -> Changes:
-        """Nodes with one target share an access address, but WireGuard leads it to only one of them."""
-        lost = {
-            name: tuple(one for one in entry.access if self._prefixes.blocker(name, host_network(one)))
-            for name in (affected if self._config.role.dials else ())
-            if (entry := self._table.nodes.get(name))
-        }
-        changes, also_affected = self._table.withhold(lost)
+    def withhold(self, affected: set[str]) -> Changes:
+        """Keep these nodes from each access address that may not lead to them."""
+        if not self._config.role.dials:
+            return {}
+        withheld = {name: self._withheld(name) for name in affected if name in self._table.nodes}
+        changes, also_affected = self._table.withhold(withheld, self._far_end.disagreements)
         affected |= also_affected
         return changes
+
+    @property
+    def report(self) -> Report:
+        if self._config.role.relays and any(each.report.asks for each in self.replicas.values()):
+            return Report(maps=doubts.answers(self.replicas.values(), self._table.translations))
+        return Report(asks=self._far_end.questions)
 
     def link(self, underlay_mtu: int) -> MeshLink:
         # Jumbo frames would have to be on every path, and we see only our first hop.
@@ -120,6 +128,16 @@ class Mesh:
         peer = self.peers.get(candidate.key or "") if candidate else None
         return peer if peer and peer.name == name else None
 
+    def _withheld(self, name: str) -> Withheld:
+        withheld: Withheld = {}
+        for access in self._table.nodes[name].access:
+            # Nodes with one target share an access address, but WireGuard leads it to only one of them.
+            if self._prefixes.blocker(name, host_network(access)):
+                withheld[access] = None
+            elif (objection := self._far_end.objection(access)) and not self.peer_named(name):
+                withheld[access] = objection
+        return withheld
+
     def _review(self, keys: set[str]) -> dict[str, Peer | None]:
         """Returns what each peer that changed was before."""
         before: dict[str, Peer | None] = {}
@@ -142,6 +160,8 @@ class Mesh:
         before = self.gateways
         if found := observations.the(InUse):
             self.gateways = Gateways(in_use=found.key, has_answered=bool(found.key) and found.has_answered)
+        if written := observations.the(Written) or found:
+            self.gateways = self.gateways._replace(written=written.key)
         # Until their Leases have been listed, what we found in use stands.
         if self._gateways or Gateway in observations.by_kind:
             health = observations.the(Health) or before.health
@@ -174,7 +194,10 @@ class Mesh:
             lease, peer = self._gateways[name], self.peer_named(name)
             if peer and (addresses := self._granted(self._candidates[name])):
                 address = addresses[0].network_address
-                usable.append(GatewayPeer(name, lease.holder, peer.key, address, lease.report.is_leaving))
+                other = self._far_end.disagreement(lease.settings)
+                usable.append(
+                    GatewayPeer(name, lease.holder, peer.key, address, lease.report.is_leaving, other)
+                )
                 if len(usable) == gateways.MOST_GATEWAYS:
                     break
         return sorted(usable, key=lambda gateway: self._candidates[gateway.name].rank)
@@ -204,7 +227,10 @@ class Mesh:
             return None
         granted = self._granted(candidate := self._candidates[winner.rank.name])
         if key == self.gateways.in_use and winner.rank.name in self._gateways:
-            granted += self._carried - self._held_by_nodes
+            disagreement = self._far_end.disagreement(self._gateways[winner.rank.name].settings)
+            granted += self._carried.difference(
+                self._held_by_nodes, disagreement.misread if disagreement else ()
+            )
         return topology.peer(self._config, self._own_key, candidate, granted, self.balancers)
 
     def _claim(self, name: str, new: Candidate | None) -> list[str]:

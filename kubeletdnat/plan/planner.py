@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address, Destination
 from chains.ruleset import merge
+from kubeletdnat.cluster.member import Report
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan import fixed, routes
@@ -17,7 +18,7 @@ from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.translations import TranslationTable
 
-_NO_LINK, _NO_GATEWAYS = MeshLink(), Gateways()
+_NO_LINK, _NO_GATEWAYS, _NO_REPORT = MeshLink(), Gateways(), Report()
 
 
 class Planner:
@@ -44,7 +45,7 @@ class Planner:
         addresses: dict[Address, bool] = {}
         if mesh:
             peers, addresses = mesh.apply(affected, observations)
-            merge(changes, mesh.withhold_lost_addresses(affected))
+            merge(changes, mesh.withhold(affected))
         inputs = self._frame_inputs()
         if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
             self._frame = frame
@@ -55,6 +56,7 @@ class Planner:
         return Desired(
             frame=self._frame,
             translations=table.translations,
+            refused=table.refused,
             node_addresses=mesh.node_addresses if mesh else (),
             routing=self._routing,
             node_routes=self._unrouted.addresses,
@@ -62,6 +64,7 @@ class Planner:
             peers=mesh.peers if mesh else {},
             balanced=mesh.balanced if mesh else (),
             gateways=mesh.gateways if mesh else _NO_GATEWAYS,
+            report=mesh.report if mesh else _NO_REPORT,
             sysctls=self._sysctls,
             delta=Delta(changes, addresses, node_routes, peers, self._review_problems(affected)),
             config=self._config,
@@ -118,7 +121,7 @@ class _Nodes(Mapping[str, NodePlan]):
     def __getitem__(self, name: str) -> NodePlan:
         entry, peer = self._table.nodes[name], self._mesh.peer_named(name) if self._mesh else None
         translations, problems = self._table.granted(name), self._problems.get(name, ())
-        return NodePlan(entry.node, entry.addressing, entry.access, translations, problems, peer)
+        return NodePlan(entry.node, entry.addressing, entry.access, entry.via, translations, problems, peer)
 
     def __contains__(self, name: object) -> bool:
         return name in self._table.nodes

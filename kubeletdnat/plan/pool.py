@@ -3,6 +3,9 @@
 In order of rank, each node takes the first address of its sequence that no other target holds. To
 redo only what a change affects, a node keeps a claim on every address that it had to pass over.
 A node that finds the whole network held claims nothing, and waits in a queue.
+
+Readiness is no part of the rank, since the two ends hear of it at different times. Version 0.1 puts
+Ready nodes first, though. Where it would give an address to another target than we do, nobody gets it.
 """
 
 import hashlib
@@ -12,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address
+from chains.ruleset import Change
 from kubeletdnat.config import Config
 from kubeletdnat.plan.claims import Claim, Claims, Rank
 from kubeletdnat.plan.mapping import natural_access_address
@@ -90,18 +94,25 @@ class AccessPool:
         self._occupancy = _Occupancy(self._network.num_addresses)  # stays empty unless we reassign
         # Each node's claim, and the addresses on which it stands: the last is its own, if it has one.
         self._paths: dict[str, tuple[Claim[Address], tuple[int, ...]]] = {}
+        self._unready: set[str] = set()
+        # Unless we reassign: the addresses that several targets want, each with any rival that 0.1 prefers.
+        self._contests: dict[int, Claim[Address] | None] = {}
+        self._touched: dict[int, Address | None] = {}  # by the last `apply`, with the targets before it
 
     def apply(self, requests: Mapping[str, tuple[Rank, Address] | None]) -> set[str]:
         """Take in nodes' ranks and targets. Returns the nodes whose result may have changed."""
         unsettled: list[Rank] = []
+        self._touched = {}
         for name, request in requests.items():
+            self._unready.discard(name)
             if name in self._paths:
                 self._move(name, (), unsettled)
                 self._occupancy.dequeue(self._paths.pop(name)[0])
             if request:
                 rank, target = request
-                # Nobody goes without, so readiness does not count, and a node that flaps moves nothing.
-                claim = Claim(rank._replace(unready=False) if self._reassigns else rank, target)
+                if rank.unready:
+                    self._unready.add(name)
+                claim = Claim(rank._replace(unready=False) if rank.unready else rank, target)
                 self._paths[name] = claim, ()
                 heapq.heappush(unsettled, claim.rank)
         # Best first: a node's place depends only on those that outrank it.
@@ -113,19 +124,56 @@ class AccessPool:
                 self._settle(rank.name, unsettled)
                 affected.add(rank.name)
             previous = rank
+        for address in () if self._reassigns else self._touched:
+            affected.update(self._review_contest(address))
         return affected
+
+    def handovers(self) -> list[tuple[Address, Change]]:
+        """The addresses whose target the last `apply` changed."""
+        changes = ((at, Change(before, self.target_at(at))) for at, before in self._touched.items())
+        kind = type(self._network.network_address)
+        return [(kind(at), change) for at, change in changes if change.before != change.after]
+
+    def target_at(self, address: int) -> Address | None:
+        holder = self._claims.winner(address)
+        return holder.value if holder and not self._contests.get(address) else None
+
+    def claimants(self, address: int) -> list[str]:
+        return [claim.rank.name for claim in self._claims.queue(address)]
+
+    def is_contested(self, name: str) -> bool:
+        return bool(self._contests) and self._paths[name][1][0] in self._contests
 
     def result(self, name: str) -> Address | Problem:
         claim, path = self._paths[name]
         if path:
             holder = self._claims.queue(path[-1])[0]
             address = type(claim.value)(path[-1])
-            if holder is claim or holder.value == claim.value:
+            is_ours = holder is claim or holder.value == claim.value
+            if rival := self._contests.get(path[-1]):
+                detail = (
+                    f"access address {address} is unused while {holder.rank.name}, which has it for "
+                    f"{holder.value}, is not Ready, and {rival.rank.name} wants it for {rival.value}"
+                )
+                return Problem(Reason.CLASH, detail, (rival if is_ours else holder).rank.name)
+            if is_ours:
                 return address
             if not self._reassigns:
                 detail = f"access address {address} is held by {holder.rank.name} for {holder.value}"
                 return Problem(Reason.CLASH, detail, holder.rank.name)
         return Problem(Reason.NETWORK_FULL, f"no access address is free in {self._network}")
+
+    def _review_contest(self, address: int) -> list[str]:
+        """Returns the claimants, if anything changes for them."""
+        queue = self._claims.queue(address)
+        if len(queue) < 2 and address not in self._contests:
+            return []
+        before = address in self._contests, self._contests.pop(address, None)
+        if any(claim.value != queue[0].value for claim in queue):
+            preferred = next((claim for claim in queue if claim.rank.name not in self._unready), queue[0])
+            self._contests[address] = None if preferred.value == queue[0].value else preferred
+        after = address in self._contests, self._contests.get(address)
+        return [] if after == before else self.claimants(address)
 
     def _settle(self, name: str, unsettled: list[Rank]) -> None:
         claim = self._paths[name][0]
@@ -154,6 +202,7 @@ class AccessPool:
             (self._claims.add, path[len(old_path) :]),
         ):
             for address in addresses:
+                self._touched.setdefault(address, self.target_at(address))
                 before = change(address, claim)
                 if before is (after := self._claims.winner(address)):
                     continue

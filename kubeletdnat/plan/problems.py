@@ -14,6 +14,8 @@ class Reason(StrEnum):
     BAD_PORT = "bad-port"
     CLASH = "clash"
     NETWORK_FULL = "network-full"
+    SETTINGS_DIFFER = "settings-differ"
+    UNCONFIRMED = "unconfirmed"
     ADDRESS_TAKEN = "address-taken"
     PROTECTED = "protected"
     NO_KEY = "no-key"

@@ -1,45 +1,63 @@
 """From Nodes to translations, at a cost that depends on the change and not on the fleet.
 
 A node first gets an access address, and then claims the translations that lead to it. Each
-translation goes to its best claim.
+translation goes to its best claim. Where its access address is contested, or withheld, a node goes by its
+transit address, which depends on no other node. With neither, connections to it are refused.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address, Destination
-from chains.ruleset import Change, Changes
+from chains.ruleset import REFUSED, Change, Changes, is_refusal
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
-from kubeletdnat.plan.mapping import NEEDED, Addressing, addressing_of, translations_for
+from kubeletdnat.plan.disagreement import Disagreement
+from kubeletdnat.plan.mapping import (
+    NEEDED,
+    UNUSED,
+    Addressing,
+    addressing_of,
+    dialled,
+    natural_access_address,
+    transit_address,
+    translations_for,
+)
 from kubeletdnat.plan.pool import AccessPool
 from kubeletdnat.plan.problems import Problem, Reason
 
+# One with no value keeps a gateway from translating an access address.
+_Claim = Claim[Address | None]
 # Who held each touched translation before a change.
-_Winners = dict[Destination, Claim[Address] | None]
+_Winners = dict[Destination, _Claim | None]
+# A node's access addresses that it must not use. Each has its problem, unless the mesh reports that.
+Withheld = dict[Address, Problem | None]
 
 
 class MappedNode:
-    __slots__ = ("access", "addressing", "claims", "node", "rank", "refusals", "withheld")
+    __slots__ = ("access", "addressing", "claims", "node", "problems", "rank", "via", "withheld")
 
     def __init__(self, node: Node, addressing: Addressing) -> None:
         self.node, self.addressing, self.rank = node, addressing, rank(node)
         self.access: tuple[Address, ...] = ()
-        self.claims: tuple[tuple[Destination, Claim[Address]], ...] = ()
-        self.refusals: tuple[Problem, ...] = ()
-        self.withheld: tuple[Address, ...] = ()
+        self.via: dict[Address, Address] = {}  # by target, the access or transit address that leads to it
+        self.claims: tuple[tuple[Destination, _Claim], ...] = ()
+        self.problems: tuple[Problem, ...] = ()
+        self.withheld: Withheld = {}
 
 
 class TranslationTable:
     def __init__(self, config: Config) -> None:
         self.translations: dict[Destination, Address] = {}
+        self.refused: set[Destination] = set()  # among those
         self._config = config
+        self._disagreements: tuple[Disagreement, ...] = ()
         self._api: frozenset[Destination] | None = None
         self._protected: frozenset[Destination] = frozenset()
         self._barred: dict[str, set[Destination]] = {}  # the protected ones that each node would claim
         self.nodes: dict[str, MappedNode] = {}
         self._pools = {family: AccessPool(config, family) for family in config.access_by_family}
-        self._claims: Claims[Destination, Address] = Claims()
+        self._claims: Claims[Destination, Address | None] = Claims()
 
     def apply(
         self, nodes: Mapping[str, Node | None], api: frozenset[Destination]
@@ -62,21 +80,31 @@ class TranslationTable:
             affected |= pool.apply({name: self._request(name, family) for name in nodes})
         return self._reclaim(affected, winners), affected
 
-    def withhold(self, addresses: Mapping[str, tuple[Address, ...]]) -> tuple[Changes, set[str]]:
-        """Translate nothing of each node to these access addresses of its own, until it changes."""
-        affected = {name for name, lost in addresses.items() if self.nodes[name].withheld != lost}
+    def withhold(
+        self, addresses: Mapping[str, Withheld], disagreements: tuple[Disagreement, ...]
+    ) -> tuple[Changes, set[str]]:
+        """Translate nothing of each node to these access addresses of its own, until it changes.
+
+        Nor use a transit address that one of these gateways maps otherwise. When they change, name all nodes.
+        """
+        are_new, self._disagreements = disagreements != self._disagreements, disagreements
+        affected = {name for name, lost in addresses.items() if are_new or self.nodes[name].withheld != lost}
         for name in affected:
             self.nodes[name].withheld = addresses[name]
         return self._reclaim(affected, {}), affected
 
     def granted(self, name: str) -> dict[Destination, Address]:
-        claims = self.nodes[name].claims
-        return {key: claim.value for key, claim in claims if self.translations[key] == claim.value}
+        """The translations that lead to it."""
+        return {
+            key: claim.value
+            for key, claim in self.nodes[name].claims
+            if claim.value and claim.rank.tier != UNUSED and self.translations.get(key) == claim.value
+        }
 
     def problems(self, name: str) -> tuple[Problem, ...]:
         if not (entry := self.nodes.get(name)):
             return ()
-        problems = entry.addressing.problems + entry.refusals
+        problems = entry.addressing.problems + entry.problems
         for key, claim in entry.claims:
             winner = self._claims.queue(key)[0]
             # Identical translations are one translation, not a conflict.
@@ -87,7 +115,18 @@ class TranslationTable:
 
     def holder(self, destination: Destination) -> str | None:
         """The node that a translation is there for."""
-        return winner.rank.name if (winner := self._claims.winner(destination)) else None
+        winner = self._claims.winner(destination)
+        return winner.rank.name if winner and winner.value else None
+
+    def handovers(self) -> list[tuple[Address, Change]]:
+        """The access addresses whose target the last `apply` changed."""
+        return [each for pool in self._pools.values() for each in pool.handovers()]
+
+    def target_at(self, access: Address) -> Address | None:
+        return pool.target_at(int(access)) if (pool := self._pools.get(access.version)) else None
+
+    def claimants(self, access: Address) -> list[str]:
+        return pool.claimants(int(access)) if (pool := self._pools.get(access.version)) else []
 
     def _protect(self, destinations: frozenset[Destination]) -> list[str]:
         """Returns the nodes that this concerns."""
@@ -119,6 +158,10 @@ class TranslationTable:
             change = Change(None if before is None else before.value, None if after is None else after.value)
             if change.before != change.after:
                 changes[key] = change
+                if is_refusal(change.after):
+                    self.refused.add(key)
+                elif self.refused:
+                    self.refused.discard(key)
                 if change.after is None:
                     del self.translations[key]
                 else:
@@ -133,21 +176,69 @@ class TranslationTable:
 
     def _claim(self, entry: MappedNode, winners: _Winners) -> None:
         name, kept_local = entry.node.name, self._config.kept_local
-        results = [self._pools[target.version].result(name) for target in entry.addressing.targets]
-        refusals = [result for result in results if isinstance(result, Problem)]
-        access: dict[int, Address] = {
-            result.version: result for result in results if not isinstance(result, Problem)
-        }
-        claims: dict[Destination, Claim[Address]] = {}
-        for key, to, tier in translations_for(name, entry.addressing, access, self._config):
+        problems = self._find_ways(entry)
+        claims: dict[Destination, _Claim] = {}
+        for key, to, tier in self._wanted(entry):
+            why_not = ""
             if key in self._protected:
                 self._barred.setdefault(name, set()).add(key)
-                refusals.append(Problem(Reason.PROTECTED, f"{key} is how we reach the API server or the VPN"))
+                why_not = "how we reach the API server or the VPN"
             elif kept_local and any(exemption.covers(key) for exemption in kept_local):
-                refusals.append(Problem(Reason.PROTECTED, f"{key} is kept local"))
-            elif to not in entry.withheld:
+                why_not = "kept local"
+            if not why_not:
                 claims.setdefault(key, Claim(entry.rank._replace(tier=tier) if tier else entry.rank, to))
+            elif tier != UNUSED:
+                problems.append(Problem(Reason.PROTECTED, f"{key} is {why_not}"))
         for key, claim in claims.items():
             winners.setdefault(key, self._claims.add(key, claim))
-        entry.access, entry.claims = tuple(access.values()), tuple(claims.items())
-        entry.refusals = tuple(refusals)
+        entry.claims, entry.problems = tuple(claims.items()), tuple(problems)
+
+    def _find_ways(self, entry: MappedNode) -> list[Problem]:
+        """Sets its `access` and its `via`. Returns why a target has no way."""
+        config, name = self._config, entry.node.name
+        # WireGuard leads an agent's address to that agent, whoever else wants it.
+        shuns_contests = config.role.dials and not (config.wireguard and entry.node.announcement.key)
+        held, via, problems = [], {}, []
+        for target in entry.addressing.targets:
+            pool = self._pools[target.version]
+            way = pool.result(name)
+            if not isinstance(way, Problem):
+                held.append(way)
+                if entry.withheld and way in entry.withheld:
+                    if not (objection := entry.withheld[way]):
+                        continue
+                    way = objection
+            if isinstance(way, Problem) or (shuns_contests and pool.is_contested(name)):
+                way = self._transit(target) or way
+            if isinstance(way, Problem):
+                problems.append(way)
+            else:
+                via[target] = way
+        entry.access, entry.via = tuple(held), via
+        return problems
+
+    def _wanted(self, entry: MappedNode) -> Iterator[tuple[Destination, Address | None, int]]:
+        config, addressing = self._config, entry.addressing
+        own = entry.via.values() if config.role.dials else entry.access
+        ways: dict[int, Address] = {each.version: each for each in own}
+        if config.role.relays and config.on_clash == "report":
+            # No standby may take an address that nobody is to use.
+            for target in (each for each in addressing.targets if each.version not in ways):
+                yield Destination(natural_access_address(target, config)), None, UNUSED
+        yield from translations_for(entry.node.name, addressing, ways, config)
+        if config.refuses and addressing.port is not None and len(ways) < len(config.families):
+            for family in (each for each in config.families if each not in ways):
+                # Only there are the extra ports bounded.
+                has_target = any(target.version == family for target in addressing.targets)
+                for key in dialled(addressing, family, config):
+                    if (has_target or key.port == addressing.port) and not self._is_carried(key.address):
+                        yield key, REFUSED[family], UNUSED
+
+    def _transit(self, address: Address) -> Address | None:
+        transit = transit_address(address, self._config)
+        is_safe = transit and all(each.maps_back(transit, address) for each in self._disagreements)
+        return transit if is_safe else None
+
+    def _is_carried(self, address: Address) -> bool:
+        """Whether it crosses the tunnel with no translation of its own."""
+        return any(address in each for each in self._config.routed_networks) or bool(self._transit(address))

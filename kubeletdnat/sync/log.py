@@ -87,6 +87,10 @@ class RoundLog:
                 _say(logging.INFO, "a gateway answers", **names)
             elif gateway.key in new.health.silent & old.health.answering:
                 _say(logging.WARNING, "a gateway has gone silent", **names)
+            if gateway.disagreement and not any(
+                gateway.disagreement is each.disagreement for each in old.known
+            ):
+                _say(logging.WARNING, "a gateway has other flags", **names, detail=gateway.differences)
             if gateway.key == new.in_use != old.in_use:
                 if new.failovers > old.failovers:
                     _say(logging.WARNING, "failed over", **names)

@@ -5,11 +5,14 @@ import math
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from chains.errors import KernelError
 from kubeletdnat.config import Config
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.plan.desired import Desired
+from kubeletdnat.plan.gateways import Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.sync import captured
@@ -69,6 +72,11 @@ class Round:
         self._schedule.request({step: Scope.CHANGES for step, work in has_work.items() if work})
         return self.desired
 
+    def news(self) -> Observations | None:
+        """What the steps have done that the plan must hear of. Pass it to `observe`."""
+        written = self._kernel.peers.gateway
+        return None if written == self.desired.gateways.written else Observations().set(Written(written))
+
     def watch(self) -> list[int]:
         """When one of these descriptors turns readable, pass it to `hear`."""
         return self._kernel.watch()
@@ -107,6 +115,12 @@ class Round:
                 time.sleep(max(0.0, outcome.resume_at - time.monotonic()))
                 with self._kernel.lock:
                     outcome = self._record(step, self._run(step, Scope.CHANGES))
+        if news := self.news():
+            self.observe(news)
+            if self._schedule.scope_if_due(Step.RULES, math.inf):
+                with self._kernel.lock:
+                    outcome = self._record(Step.RULES, self._run(Step.RULES, Scope.CHANGES))
+                status = self._status({**status.outcomes, Step.RULES: outcome})
         return status._replace(failures=dict(self._failures))
 
     def inspect(self, *steps: Step) -> Status:
@@ -160,9 +174,18 @@ class Round:
         try:
             if step in (Step.LINK, Step.ROUTES) or (step == Step.NODE_ROUTES and step in self._failures):
                 self._read_network()
+            if step == Step.PEERS and Step.RULES in self._failures and self._move_needs_rules():
+                return Outcome(
+                    Result.FAILED, error="the next gateway maps otherwise, so the rules come first"
+                )
             return self._kernel.steps[step](self.desired, scope)
         except (KernelError, OSError) as error:  # the second, such as for having no descriptor left
             return Outcome(Result.FAILED, error=str(error))
+
+    def _move_needs_rules(self) -> bool:
+        gateways = self.desired.gateways
+        is_unlike = any(each.disagreement for each in gateways.known if each.key == gateways.in_use)
+        return bool(is_unlike or self.desired.report.asks) and gateways.in_use != self._kernel.peers.gateway
 
     def _read_network(self) -> None:
         self.observe(Observations().set(self._kernel.routes.read()))
@@ -187,6 +210,8 @@ class Round:
         desired, failures = self.desired, dict(self._failures)
         sound = len(desired.nodes) - sum(desired.first_problems.values())
         pending = min(sound, self._count_pending(outcomes)) if failures.keys() & _PROGRAM_NODES else 0
+        # A gateway answers only from rules that are in its kernel.
+        has_rules = Step.RULES not in failures and not self._schedule.scope_if_due(Step.RULES, math.inf)
         gateways = desired.gateways._replace(in_use=self._kernel.peers.gateway)
         return self.status._replace(
             network=self._kernel.routes.network,
@@ -194,13 +219,15 @@ class Round:
             is_programmed=self._schedule.done_once >= _CARRY_PACKETS & self._kernel.steps.keys(),
             failures=failures,
             outcomes=outcomes,
-            rules=self.status.rules if Step.RULES in failures else len(desired.translations),
+            rules=self.status.rules if Step.RULES in failures else desired.rules,
             nodes={**desired.first_problems, "pending": pending, "programmed": sound - pending},
             peers=len(desired.peers),
             hears=gateways.health.answering | self._kernel.flows.found,
             live_peers=self._kernel.peers.live,
             gateways=gateways,
-            report=gateways.report,
+            report=replace(
+                gateways.report, asks=desired.report.asks, maps=desired.report.maps if has_rules else ()
+            ),
             why_unreached=desired.why_unreached,
         )
 

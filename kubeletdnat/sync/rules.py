@@ -77,7 +77,7 @@ class Rules:
         changes = written.translations
         details = {
             "backend": self._backend.name,
-            "rules": len(desired.translations),
+            "rules": desired.rules,
             "changed": len(changes),
             "examples": [
                 f"{key} -> {after or 'none'}" for key, (_, after) in islice(changes.items(), EXAMPLES)

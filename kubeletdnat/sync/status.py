@@ -42,7 +42,7 @@ class Drift(NamedTuple):
             elif node.peer and node.peer.key in unwritten and not common:
                 yield "its peer is not in the interface"
             else:
-                yield next(iter(common + off), "") if node.translations or node.peer else ""
+                yield next(iter(common + off), "") if node.translations or node.transit or node.peer else ""
 
 
 class Status(NamedTuple):

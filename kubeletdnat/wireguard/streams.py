@@ -41,6 +41,9 @@ class Move:
     def _breaks(self, stream: Stream, conntrack: Conntrack) -> bool:
         near, far, desired = stream.near, stream.far, self._desired
         to = desired.translations.get(far) or desired.frame.remap(far) or far.address
+        # It may have opened before its node was refused.
+        if far in desired.refused and (older := conntrack.look_up(near, far)):
+            to = older.sent_to.address
         host = host_network(to)
         if not any(owners.holding(host) for owners in self._changed):
             return False

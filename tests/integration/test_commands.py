@@ -102,10 +102,12 @@ node ported
   + 10.1.0.3:10351 -> 10.254.0.3:10351  status.daemonEndpoints.kubeletEndpoint.Port
 nodes that are gone
   - 10.1.0.1:10250 -> 10.254.0.1:10250
+refusals
+  + 10.2.0.4:10250
 problems
   ! twin: clash: access address 10.254.0.4 is held by new for 10.1.0.4
 
-3 to add, 1 to change, 3 to remove. 4 rules on {backend}.
+4 to add, 1 to change, 3 to remove. 4 rules on {backend}.
 """  # fmt: skip
     assert pod.writes() == writes
 

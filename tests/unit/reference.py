@@ -3,6 +3,8 @@
 import hashlib
 from ipaddress import ip_address
 
+from chains.ruleset import REFUSED
+
 
 def usable(node, config):
     for entry in node.addresses:
@@ -58,49 +60,73 @@ def with_extra_ports(node, kubelet_ports, config):
     }
 
 
+def transit(address, config):
+    for network, onto in sorted(config.remote_networks, key=lambda each: -each.network.prefixlen):
+        if address in network:
+            return onto[int(address) - int(network[0])]
+    return None
+
+
+def hand_out(nodes, network, config):
+    """Each node's access address or None, in the order given."""
+    held, given = {}, {}
+    for node in nodes:
+        for target in candidates(node, network.version, config)[:1]:
+            free = (each for each in tries(target, network, config) if held.get(each, target) == target)
+            given[node.name] = address = next(free, None)
+            if address:
+                held[address] = target
+    return given, held
+
+
 def recompute(nodes, config, protected=frozenset()):
     """The translations as {(address, port): address}, each node's access addresses, and its conflicts."""
     by_age = sorted(nodes, key=lambda node: (node.created, node.name))
     by_rank = sorted(by_age, key=lambda node: not node.ready)
-    translations, access, conflicts = (
-        {},
-        {node.name: {} for node in nodes},
-        {node.name: set() for node in nodes},
-    )
+    reassigns, dials = config.on_clash == "reassign", config.role.name == "control-plane"
+    translations, conflicts = {}, {node.name: set() for node in nodes}
+    access, ways = ({node.name: {} for node in nodes} for _ in range(2))
 
     for network in config.access_networks:
-        held = {}
-        for node in by_age if config.on_clash == "reassign" else by_rank:
-            for target in candidates(node, network.version, config)[:1]:
-                free = (
-                    address
-                    for address in tries(target, network, config)
-                    if held.get(address, target) == target
-                )
-                if (address := next(free, None)) is None:
-                    conflicts[node.name].add("network-full" if config.on_clash == "reassign" else "clash")
-                else:
-                    held[address] = target
-                    access[node.name][network.version] = address
-        if config.role.name == "gateway":
+        family = network.version
+        given, held = hand_out(by_age, network, config)
+        targets = {node.name: each for node in nodes for each in candidates(node, family, config)[:1]}
+        # Version 0.1 puts Ready nodes first, unless it reassigns.
+        released = held if reassigns else hand_out(by_rank, network, config)[1]
+        unused = {address for address in held if held[address] != released[address]}
+        lost = {natural(targets[name], network, config) for name in given if not given[name]}
+        for name, target in targets.items():
+            address = None if given[name] in unused else given[name]
+            is_contested = not address or (address in lost and not reassigns)
+            if address:
+                access[name][family] = address
+            if way := (is_contested and transit(target, config)) or address:
+                ways[name][family] = way
+            else:
+                conflicts[name].add("network-full" if reassigns else "clash")
+        if not dials:
             for node in by_rank:
-                for standby in candidates(node, network.version, config)[1:]:
+                for standby in candidates(node, family, config)[1:]:
                     held.setdefault(natural(standby, network, config), standby)
-            translations |= {(address, 0): target for address, target in held.items()}
+            translations |= {(each, 0): target for each, target in held.items() if each not in unused}
 
-    for node in by_rank if config.role.name == "control-plane" else ():
+    refused = set()
+    for node in by_rank if dials else ():
         port = node.port if node.port > 0 else config.default_port
         is_usual = port >= 10000 or port == config.default_port
-        is_good = port < 65536 and bool(
-            {port, 0} & {*config.allowed_ports} if config.allowed_ports else is_usual
-        )
-        roomy = with_extra_ports(node, [port] * is_good, config)
+        is_allowed = bool({port, 0} & {*config.allowed_ports}) if config.allowed_ports else is_usual
+        kubelet = [port] if port < 65536 and is_allowed else []
+        roomy = with_extra_ports(node, kubelet, config)
         for _, address in usable(node, config):
-            for each in [port] * is_good + list(config.extra_ports) * (address in roomy):
-                if (to := access[node.name].get(address.version)) is None:
-                    continue
-                if (address, each) in protected:
+            for each in kubelet + list(config.extra_ports if address in roomy else ()):
+                if (to := ways[node.name].get(address.version)) is None:
+                    is_carried = transit(address, config) or any(address in net for net in config.routes)
+                    if kubelet and address.version in config.families and not is_carried:
+                        refused.add((address, each))
+                elif (address, each) in protected:
                     conflicts[node.name].add("protected")
                 elif translations.setdefault((address, each), to) != to:
                     conflicts[node.name].add("address-taken")
+    for address, port in refused - protected if config.refuses else ():
+        translations.setdefault((address, port), REFUSED[address.version])
     return translations, access, conflicts

@@ -40,7 +40,7 @@ def plan_for(*nodes, flags="", network="10.254.0.0/16"):
 
 
 def rules(plan):
-    return {str(key): str(to) for key, to in plan.translations.items()}
+    return {str(key): str(to) for key, to in plan.translations.items() if key not in plan.refused}
 
 
 def reasons(plan):

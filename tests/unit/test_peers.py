@@ -10,6 +10,7 @@ from kubeletdnat.config.role import ROLES
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.plan.topology import is_key
 from tests.lab.mesh import made_up_key
+from tests.unit import reference
 from tests.unit.observing import observed
 
 PODS, ACCESS, MEMBERS = map(ip_network, ("10.244.0.0/16", "10.254.0.0/16", "198.19.0.0/16"))
@@ -182,15 +183,15 @@ def lost_access(plan, name):
 
 def recompute(nodes, members, role, own_key):
     """Go through everybody once, best first. Gives the peers, and who lost a key or a prefix."""
-    candidates, targets = [], {}
+    candidates = []
     for member in sorted(members.values(), key=lambda member: (member.created, member.name)):
         wanted = [net for net in map(ip_network, member.addresses) if net.subnet_of(MEMBERS)]
         candidates.append((f"lease/{member.name}", member.announcement, wanted, None))
+    _, access, _ = reference.recompute(nodes.values(), Config(access_networks=(ACCESS,)))
     for node in sorted(nodes.values(), key=lambda node: (not node.ready, node.created, node.name)):
         target = node.addresses[0].address
-        access = ip_network("10.254." + target.split(".", 2)[2])
         wanted = [net for net in map(ip_network, node.pod_cidrs) if net.subnet_of(PODS)]
-        wanted += [access] if targets.setdefault(access, target) == target else []
+        wanted += map(ip_network, access[node.name].values())
         candidates.append((node.name, node.announcement, wanted, f"{target}:7838"))
 
     peers, losses, keys, granted = {}, set(), set(), []

@@ -8,9 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from chains.addresses import Destination
-from chains.ruleset import merge
+from chains.ruleset import is_refusal, merge
 from kubeletdnat.cluster.node import Node, NodeAddress
 from kubeletdnat.config import Config
+from kubeletdnat.config.remote import remote_network
 from kubeletdnat.config.role import CONTROL_PLANE, GATEWAY
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.plan.pool import sequence
@@ -39,6 +40,8 @@ def any_config(rng, **fixed):
         extra_ports=rng.choice([(), (), (9100,), (10250,)]),
         allowed_ports=rng.choice([(), (), (10250,), (0,)]),
         exclude_cidrs=rng.choice([(), (), (ip_network("10.3.0.0/30"),)]),
+        remote_networks=tuple(map(remote_network, rng.choice([(), (), ("10.1.0.0/16",), ("10.0.0.0/8",)]))),
+        is_kubermatic=rng.random() < 0.1,
     )
     return dataclasses.replace(config, **fixed)
 
@@ -82,6 +85,7 @@ def test_after_every_event_the_plan_is_what_a_recomputation_gives(seed):
         translations, access, conflicts = recompute(nodes.values(), config, protected)
         assert plan.translations == translations
         assert folded == {key: (None, to) for key, to in translations.items()}
+        assert plan.refused == {key for key, to in translations.items() if is_refusal(to)}
         assert access_of(plan) == access
         assert {
             name: {p.reason for p in plan.nodes[name].problems} & CONFLICTS for name in nodes
@@ -107,9 +111,35 @@ def test_the_two_ends_agree_whatever_order_they_hear_in(seed):
         far = far_end.update(observed({name: queues[name].pop(0)}))
 
     assert access_of(near) == access_of(far)
-    for key, access in near.translations.items():
-        targets = near.nodes[near.holder(key)].addressing.targets
-        assert far.translations[Destination(access)] in targets
+    assert astray(near, far) == []
+
+
+def arrival(to, far):
+    return far.translations.get(Destination(to)) or far.frame.remap(Destination(to))
+
+
+def astray(near, far):
+    """The translations that do not lead to a target of their node."""
+    return [
+        key
+        for key in near.translations.keys() - near.refused
+        if arrival(near.translations[key], far) not in near.nodes[near.holder(key)].addressing.targets
+    ]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_whatever_each_end_believes_of_readiness_a_call_reaches_the_right_node_or_none(seed):
+    rng = random.Random(seed)
+    config = any_config(rng, role=CONTROL_PLANE)
+    nodes = [any_node(rng, name) for name in NAMES]
+    for _ in range(10):
+        near, far = (
+            Planner(dataclasses.replace(config, role=role)).update(
+                observed([replace(node, ready=rng.random() < 0.5) for node in nodes])
+            )
+            for role in (CONTROL_PLANE, GATEWAY)
+        )
+        assert [key for key in astray(near, far) if arrival(near.translations[key], far)] == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -204,4 +234,4 @@ def test_many_extra_ports_are_cut_as_a_recomputation_gives(seed):
     node = replace(node, addresses=tuple(listed))
     plan = Planner(config).update(observed([node]))
     assert plan.translations == recompute([node], config)[0]
-    assert 2048 < len(plan.translations) <= 4096
+    assert 2048 < plan.rules <= 4096
