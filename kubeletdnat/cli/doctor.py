@@ -1,6 +1,8 @@
 """`kubeletdnat doctor`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -23,9 +25,11 @@ def main(config: Config, asked: str | None) -> int:
         # Unless told to wait, ask the API server once: that it is down is an answer.
         config = replace(config, timeout=0)
 
-    def open_reader() -> Reader:
+    @contextmanager
+    def open_reader() -> Iterator[Reader]:
         left = max(_LEAST_TIME, deadline - time.monotonic())
-        return Reader(connect(config), left, left if config.timeout else _PATIENCE)
+        with connect(config).session() as session:
+            yield Reader(session, left, left if config.timeout else _PATIENCE)
 
     has_api = config.nodes_file is None or config.kubeconfig or config.master
     reader = open_reader if has_api or isinstance(question, Reference) else None

@@ -38,6 +38,7 @@ def document(seen: Inspection) -> dict[str, object]:
                 "inUse": gateway.key == gateways.in_use,
                 "roundTripSeconds": status.round_trips.get(gateway.key),
                 **({"otherFlags": gateway.differences} if gateway.disagreement else {}),
+                "trouble": leases.trouble_of(gateway) or None,
             }
             for gateway in gateways.known
         ],
@@ -70,6 +71,9 @@ def _gateways(seen: Inspection) -> list[list[Cell]]:
         found.append([f"{count(leases.failovers, 'failover')} since the sidecar started."])
     for gateway in (each for each in gateways.known if each.disagreement):
         found.append([(f"{gateway.name} has other flags: ", "yellow"), f"{gateway.differences}."])
+    for gateway in gateways.known:
+        if trouble := leases.trouble_of(gateway):
+            found.append([(f"{gateway.holder or gateway.name} has trouble: ", "red"), trouble])
     if status.why_unreached:
         found += [[], [("No gateway reaches this replica: ", "red"), f"{status.why_unreached}."]]
     return found

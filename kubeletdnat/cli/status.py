@@ -12,7 +12,7 @@ from kubeletdnat.cli.terminal import Cell, print_json, print_lines, table
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import flows, members
 from kubeletdnat.doctor.findings import count
-from kubeletdnat.doctor.nodes import has_a_way, lacks_pod_cidr
+from kubeletdnat.doctor.nodes import doubts, has_a_way, lacks_pod_cidr
 from kubeletdnat.host import sysctls
 from kubeletdnat.plan.desired import Desired, NodePlan
 from kubeletdnat.plan.topology import Peer
@@ -89,7 +89,8 @@ def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Ro
     has_rules = planned.translations or (desired.frame.inbound and planned.transit)
     is_programmed = bool(planned.peer if needs_peer else has_rules) and not fault
     is_bare = lacks_pod_cidr(planned, desired)
-    why_not = "; ".join(filter(None, [*map(str, planned.problems), "it has no pod CIDR" * is_bare, fault]))
+    problems = map(str, planned.problems + doubts(planned, desired))
+    why_not = "; ".join(filter(None, [*problems, "it has no pod CIDR" if is_bare else "", fault]))
     return _Row(planned, is_programmed, why_not, is_programmed and has_a_way(planned) and not is_bare)
 
 

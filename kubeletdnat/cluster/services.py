@@ -13,15 +13,17 @@ import msgspec
 from chains.addresses import Destination, Network, parse_address
 from kubeletdnat.cluster.api.failures import UNDECODABLE, GarbledError, one_line
 from kubeletdnat.cluster.api.request import Request
+from kubeletdnat.cluster.webhooks import ClientConfig, Labels, ServiceReference, Webhook
 from kubeletdnat.errors import ApiError
 
 if TYPE_CHECKING:
-    from kubeletdnat.cluster.api.client import Client, Session
+    from kubeletdnat.cluster.api.client import Session
 
 T = TypeVar("T")
 
-MOST_SERVICES = 100
+MOST_SERVICES = 2000
 _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_POD_NAME = re.compile(r"[a-z0-9][-.a-z0-9]*")
 
 
 class Reference(NamedTuple):
@@ -30,7 +32,7 @@ class Reference(NamedTuple):
     port: str = ""  # a number or a name. Empty for all
 
     def __str__(self) -> str:
-        return one_line(f"service/{self.namespace}/{self.name}" + f":{self.port}" * bool(self.port))
+        return one_line(f"service/{self.namespace}/{self.name}" + (f":{self.port}" if self.port else ""))
 
     @property
     def is_valid(self) -> bool:
@@ -58,9 +60,12 @@ class Kind(NamedTuple):
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 # A CRD can take megabytes, and no selector picks those with a webhook.
 CONVERSION = Kind("conversion webhook of", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", 8)
-KINDS = (
+ADMISSION = (
     Kind("validating webhook", f"{_ADMISSION}/validatingwebhookconfigurations", 20),
     Kind("mutating webhook", f"{_ADMISSION}/mutatingwebhookconfigurations", 20),
+)
+KINDS = (
+    *ADMISSION,
     Kind("aggregated API", "/apis/apiregistration.k8s.io/v1/apiservices", 250),
     CONVERSION,
 )
@@ -70,9 +75,18 @@ _ITSELF = Reference("default", "kubernetes", "443")
 Use = tuple[Reference, str]  # and by whom
 
 
+class TooManyError(ApiError):
+    """More time would not help."""
+
+
 class _Metadata(msgspec.Struct):
     name: str = ""
     next_page: str = msgspec.field(default="", name="continue")
+    labels: dict[str, str] = {}
+
+
+class _Object(msgspec.Struct):
+    metadata: _Metadata
 
 
 class _Page(msgspec.Struct, Generic[T]):
@@ -80,26 +94,11 @@ class _Page(msgspec.Struct, Generic[T]):
     items: list[T] | None
 
 
-class _ServiceReference(msgspec.Struct):
-    namespace: str = ""
-    name: str = ""
-    port: int = 443
-
-
-class _ClientConfig(msgspec.Struct):
-    service: _ServiceReference | None = None
-
-
-class _Webhook(msgspec.Struct, rename="camel"):
-    name: str = ""
-    client_config: _ClientConfig | None = None
-
-
 class _Conversion(msgspec.Struct):
-    webhook: _Webhook | None = None
+    webhook: Webhook | None = None
 
 
-class _UserSpec(_ClientConfig):
+class _UserSpec(ClientConfig):
     conversion: _Conversion | None = None
 
 
@@ -107,7 +106,7 @@ class _User(msgspec.Struct):
     """An object of any of the `KINDS`."""
 
     metadata: _Metadata
-    webhooks: list[_Webhook] | None = None
+    webhooks: list[Webhook] | None = None
     spec: _UserSpec = msgspec.field(default_factory=_UserSpec)
 
 
@@ -154,20 +153,24 @@ class _ServiceCidr(msgspec.Struct):
 class Reader:
     """One look at the cluster. Nothing is asked twice, and `unread` says what could not be had."""
 
-    def __init__(self, client: Client, seconds: float, patience: float) -> None:
+    def __init__(self, session: Session, seconds: float, patience: float) -> None:
         """`seconds` is for all that is asked of it, and `patience` for each answer."""
-        self._client, self._patience = client, patience
+        self._session, self._patience = session, patience
         self._deadline = time.monotonic() + seconds
         # However many CRDs there are, time must be left to look up the Services.
         self._list_deadline = self._deadline - seconds / 3
         self.unread: list[ApiError] = []
+        self.webhooks: dict[Kind, list[Webhook]] = {}  # of each kind whose `uses` were read to the end
 
     def uses(self, kind: Kind) -> list[Use]:
         """As many as could be read."""
         found: list[Use] = []
+        webhooks: list[Webhook] = []
         try:
             for user in self._list(kind.path, _Page[_User], self._list_deadline, limit=kind.page_size):
                 found += _uses_in(user, kind)
+                webhooks += user.webhooks or ()
+            self.webhooks[kind] = webhooks
         except ApiError as error:
             self.unread.append(error)
         return found
@@ -177,7 +180,7 @@ class Reader:
         for reference, user in uses:
             users.setdefault(reference, []).append(user)
         if len(users) > MOST_SERVICES:
-            self.unread.append(ApiError(f"only {MOST_SERVICES} of {len(users)} Services are followed"))
+            self.unread.append(TooManyError(f"we follow at most {MOST_SERVICES} Services, of {len(users)}"))
         found = []
         for reference in list(users)[:MOST_SERVICES]:
             if service := self.service(reference):
@@ -192,8 +195,7 @@ class Reader:
             return Service(reference, fault="is not a valid name")
         request = Request("GET", f"/api/v1/namespaces/{reference.namespace}/services/{reference.name}")
         try:
-            with self._client.session() as session:
-                spec = self._fetch(session, request, _Service, self._deadline).spec
+            spec = self._fetch(request, _Service, self._deadline).spec
         except ApiError as error:
             if error.status == 404:
                 return Service(reference, fault="does not exist")
@@ -211,6 +213,22 @@ class Reader:
             cluster_ips=tuple(_destinations(spec.cluster_ips, ports)),
             endpoints=self._endpoints(reference, {port.name for port in ports}),
         )
+
+    def namespace_labels(self, name: str) -> Labels:
+        return self._labels(f"/api/v1/namespaces/{name}", {"kubernetes.io/metadata.name": name})
+
+    def pod_labels(self, namespace: str, name: str) -> Labels:
+        if not _POD_NAME.fullmatch(name):
+            return Labels(is_complete=False)
+        return self._labels(f"/api/v1/namespaces/{namespace}/pods/{name}", {})
+
+    def _labels(self, path: str, implied: dict[str, str]) -> Labels:
+        """They only turn "may" into yes or no, so a refusal is no failure."""
+        try:
+            found = self._fetch(Request("GET", path), _Object, time.monotonic() + self._patience)
+        except ApiError:
+            return Labels(implied, is_complete=False)
+        return Labels(found.metadata.labels)
 
     def service_networks(self) -> list[Network]:
         """Only for a hint, so a refusal or an older server is no failure."""
@@ -236,20 +254,28 @@ class Reader:
         return tuple(sorted(found, key=Destination.sort_key))
 
     def _list(self, path: str, page_type: type[_Page[T]], deadline: float, **query: str | int) -> Iterator[T]:
-        with self._client.session() as session:
-            while True:  # until the deadline at the latest
-                page = self._fetch(session, Request("GET", path, query), page_type, deadline)
-                yield from page.items or ()
-                if not page.metadata.next_page:
-                    return
-                query["continue"] = page.metadata.next_page
+        while True:  # until the deadline at the latest
+            page = self._fetch(Request("GET", path, query), page_type, deadline)
+            yield from page.items or ()
+            if not page.metadata.next_page:
+                return
+            query["continue"] = page.metadata.next_page
 
-    def _fetch(self, session: Session, request: Request, kind: type[T], deadline: float) -> T:
-        body = session.fetch(request, min(self._patience, deadline - time.monotonic()))
+    def _fetch(self, request: Request, kind: type[T], deadline: float) -> T:
+        try:
+            body = self._session.fetch(request, min(self._patience, deadline - time.monotonic()))
+        except ApiError as error:
+            if not error.status:  # the next request needs a new connection
+                self._session.close()
+            raise
         try:
             return msgspec.json.decode(body, type=kind)
         except UNDECODABLE as error:
             raise GarbledError(f"cannot {request.action}: {one_line(str(error))}") from None
+
+
+def reference_to(service: ServiceReference) -> Reference:
+    return Reference(service.namespace, service.name, str(service.port))
 
 
 def _uses_in(user: _User, kind: Kind) -> Iterator[Use]:
@@ -259,10 +285,8 @@ def _uses_in(user: _User, kind: Kind) -> Iterator[Use]:
         (user.metadata.name, conversion.client_config if conversion else None),
         *((webhook.name, webhook.client_config) for webhook in user.webhooks or ()),
     ):
-        if config and (to := config.service):
-            reference = Reference(to.namespace, to.name, str(to.port))
-            if reference != _ITSELF:
-                yield reference, f"{kind.noun} {one_line(name)}"
+        if config and config.service and (reference := reference_to(config.service)) != _ITSELF:
+            yield reference, f"{kind.noun} {one_line(name)}"
 
 
 def _destinations(addresses: Iterable[str], ports: list[_Port]) -> Iterator[Destination]:

@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import select
+import sys
 import threading
 import time
 from collections.abc import Container, Iterator
@@ -22,15 +23,14 @@ from kubeletdnat.controller.pacing import EventSource, cpu_seconds
 from kubeletdnat.controller.sources import Sources
 from kubeletdnat.controller.threads import Threads
 from kubeletdnat.errors import FailureLog
-from kubeletdnat.observe import server
-from kubeletdnat.observe.events import Recorder
+from kubeletdnat.observe import consultation, server
+from kubeletdnat.observe.events import Recorder, Trouble, troubles
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.observe.probe import Probe
 from kubeletdnat.observe.service_probe import ServiceProbe
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.observations import Observations
-from kubeletdnat.plan.problems import Problem
 from kubeletdnat.sync.outcomes import Step, Trigger
 from kubeletdnat.sync.round import open_round
 
@@ -153,6 +153,9 @@ class Controller:
             self._threads.start(
                 "http", server.Server(self._listener, self._metrics.registry, self._health).run
             )
+        if self._round.desired.frame.is_strict:  # a WireGuard gateway
+            flags = sys.argv[2:]  # after `run`
+            self._threads.start("consultation", partial(consultation.serve, self._config.interface, flags))
         for name, loop in self._sources.loops().items():
             self._threads.start(name, loop)
 
@@ -190,7 +193,7 @@ class Controller:
         """After the first good round."""
         self._has_begun, self._sources.shortcut = True, self._write_at_once
         if self._config.events:
-            recorder = Recorder(self._client, f"kubeletdnat-{self._config.role}", self._problems)
+            recorder = Recorder(self._client, f"kubeletdnat-{self._config.role}", self._troubles)
             self._threads.start(
                 "events", partial(recorder.run, self._health.pulse("events"), self._metrics.failed)
             )
@@ -204,12 +207,9 @@ class Controller:
             )
             self._threads.start("service-probe", services.run)
 
-    def _problems(self) -> tuple[dict[str, Problem], Container[str]]:
-        """An agent speaks only of its own Node, or every one of them would say the same."""
+    def _troubles(self) -> tuple[dict[str, Trouble], Container[str]]:
         with self._plan_lock:
-            desired, own = self._round.desired, self._config.own_node
-            names = (name for name in desired.problems if own in (None, name) and name in desired.nodes)
-            return {name: desired.problems[name][0] for name in names}, desired.nodes
+            return troubles(self._round.desired)
 
     def _calls(self) -> Iterator[Call]:
         """What the probe dials. A node that is not Ready is known to be down, and would only page twice."""

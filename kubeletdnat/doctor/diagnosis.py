@@ -5,7 +5,6 @@ from functools import partial
 from typing import NamedTuple
 
 from chains.errors import NEEDS_NET_ADMIN, KernelError
-from kubeletdnat.cluster.services import Reader
 from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import (
@@ -20,11 +19,12 @@ from kubeletdnat.doctor import (
     remote,
     routing,
     targets,
+    webhooks,
 )
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, ok, skipped
 from kubeletdnat.doctor.members import Leases
-from kubeletdnat.doctor.subject import Question, Subject, look_up
+from kubeletdnat.doctor.subject import OpenReader, Question, Subject, look_up
 from kubeletdnat.errors import ApiError
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
@@ -39,7 +39,7 @@ class Cluster(NamedTuple):
     """How to ask it."""
 
     read: Callable[[], Snapshot]
-    open_reader: Callable[[], Reader] | None  # None with only a file of Nodes
+    open_reader: OpenReader | None  # None with only a file of Nodes
 
 
 class Diagnosis(NamedTuple):
@@ -95,6 +95,7 @@ def _checks(
         ("replicas", gateways.check_replicas, config.wireguard and config.role.relays),
         ("connect", reach.check_connect if is_about_nodes else targets.check_connect, True),
         ("services", targets.check_services, subject.question is None and not config.role.has_node),
+        ("webhooks", webhooks.check_webhooks, subject.gateway_writes),
     )
     return {name: check for name, check, applies in steps if applies}
 

@@ -12,11 +12,11 @@ from chains.errors import KernelError
 from chains.ruleset import Difference, Frame, Remap
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import sample
-from kubeletdnat.doctor.members import Leases, named
+from kubeletdnat.doctor.members import Leases
 from kubeletdnat.doctor.subject import Subject
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.dial import Result
-from kubeletdnat.observe.probe import probe_all
+from kubeletdnat.observe.probe import CONNECTS_PER_SECOND, probe_all
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.desired import Desired, NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
@@ -84,13 +84,6 @@ class Evidence:
         """Those that belong in the tunnel. A replica checks its gateways in the member network."""
         has_gateway = self.desired.gateways.in_use or self.status.gateways.in_use
         return networks_beyond(self.config) + (self.config.tunnel_networks if has_gateway else ())
-
-    @property
-    def gateway(self) -> str:
-        """What to call the one that our connections cross."""
-        gateways = self.status.gateways
-        names = (named(each.name, each.holder) for each in gateways.known if each.key == gateways.in_use)
-        return next(names, "the gateway")
 
     def goes_by_gateway(self, sent_to: Address) -> bool:
         """On a replica: whether no node's agent takes it."""
@@ -184,6 +177,6 @@ class Evidence:
         own, nodes = self.netlink.addresses(), self.desired.nodes
         return next((name for name in sorted(nodes) if own & {*nodes[name].addressing.addresses}), None)
 
-    def dial(self, calls: list[Call]) -> list[tuple[Call, Result]]:
+    def dial(self, calls: list[Call], pace: int = CONNECTS_PER_SECOND) -> list[tuple[Call, Result]]:
         with contextlib.closing(Conntrack()) as conntrack:
-            return list(probe_all(calls, self.netlink, conntrack))
+            return list(probe_all(calls, self.netlink, conntrack, pace))

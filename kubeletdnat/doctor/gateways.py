@@ -1,7 +1,7 @@
 """Have the gateways and the replicas found each other?"""
 
 from chains.addresses import is_within
-from kubeletdnat.doctor import members, reach
+from kubeletdnat.doctor import far_end, members, reach
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.doctor.members import Replica, named
@@ -11,6 +11,7 @@ from kubeletdnat.plan.topology import GATEWAY_PREFIX
 from kubeletdnat.plan.unreached import NO_AFFINITY
 
 _ANNOUNCE = "The sidecar writes one by itself: check that it runs with these flags, and read its log."
+_NO_NODE = "there is no node for a gateway to run on"
 _SAME_FLAGS = "Give every member the same --member-network. Delete a Lease that nobody renews."
 
 
@@ -61,7 +62,7 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
         if unusable := _problems(evidence, GATEWAY_PREFIX):
             return broken(f"no gateway can be used: {first_of(unusable)}", _SAME_FLAGS)
         if not (why := desired.why_unreached):
-            return skipped("there is no node for a gateway to run on")
+            return skipped(_NO_NODE)
         return broken(why.detail, _sentence(why.remedy))
     if not evidence.leases.own:
         return broken("this replica has no Lease, so no gateway knows of it", _ANNOUNCE)
@@ -81,8 +82,9 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
     was_found = any(live[key].handshake for key in known if key in live)
     what = "no gateway answers any more" if was_found else "no gateway has found this replica"
     if not (why := desired.why_unreached):
-        return broken(what, "Run doctor again.")
-    return broken(f"{what}; the likely cause: {why.detail}", _sentence(why.remedy))
+        return skipped(_NO_NODE)
+    told = "".join(far_end.announced(evidence, gateway) for gateway in gateways.known[:2])
+    return broken(f"{what}; the likely cause: {why.detail}", told + _sentence(why.remedy))
 
 
 def _describe(evidence: Evidence) -> Finding:
@@ -100,10 +102,14 @@ def _describe(evidence: Evidence) -> Finding:
     more = [f"{len(ordered) - 4} more"] * (len(ordered) > 4)
     detail = "; ".join([*map(told, ordered[:4]), *more, count(evidence.leases.failovers, "failover")])
     if silent := [each for each in ordered if each.key not in gateways.health.answering]:
-        remedy = f"Run doctor in {_name(silent[0])}. If that pod has gone, its Lease expires by itself."
+        remedy = far_end.announced(evidence, silent[0])
+        remedy += f"Run doctor in {_name(silent[0])}. If that pod has gone, its Lease expires by itself."
         if endpoint := members.shared_endpoint(evidence.desired, evidence.leases):
             remedy += f" If it finds only other replicas behind {endpoint}, {NO_AFFINITY}."
         return warning(detail, remedy)
+    for gateway in ordered:
+        if trouble := evidence.leases.trouble_of(gateway):
+            return warning(f'{detail}; {_name(gateway)} has trouble: "{trouble}"', "Mend what it names.")
     if ordered[0].is_leaving:
         return warning(detail, "The sidecar moves as soon as a gateway that stays answers. Start one.")
     if unusable := _problems(evidence, GATEWAY_PREFIX):

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from chains.addresses import Destination, Network, is_within
+from kubeletdnat.cluster.api.failures import one_line
 from kubeletdnat.cluster.member import Gateway, Member
 from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired
+from kubeletdnat.plan.gateways import GatewayPeer
 from kubeletdnat.plan.topology import NOWHERE, Peer
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard import wg
@@ -30,6 +32,10 @@ class Leases(NamedTuple):
             next((lease for lease in alike if lease.announcement.key == own_key), None),
             {lease.announcement.key: lease for lease in every if isinstance(lease, Gateway)},
         )
+
+    def trouble_of(self, gateway: GatewayPeer) -> str:
+        lease = self.gateways.get(gateway.key)
+        return one_line(lease.report.trouble) if lease else ""
 
     @property
     def failovers(self) -> int:

@@ -6,7 +6,8 @@ from chains.addresses import parse_destination
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.plan.desired import Desired, NodePlan
-from kubeletdnat.plan.problems import Reason
+from kubeletdnat.plan.first_address import unmapped_first
+from kubeletdnat.plan.problems import Problem, Reason
 
 _REMEDIES = {
     Reason.MALFORMED: "Look at `kubectl get node {node} -o yaml`, and at whatever writes that field.",
@@ -17,6 +18,10 @@ _REMEDIES = {
     Reason.NO_TARGET: (
         "If it has only an ExternalIP, set --target-address-types InternalIP,ExternalIP at both ends. "
         "If it has only the other address family, add a --node-access-network for that."
+    ),
+    Reason.UNMAPPED_FIRST: (
+        "Add a --node-access-network of that family at both ends, or put the other family first in the "
+        "kubelet's --node-ip. Or change the API server's --kubelet-preferred-address-types."
     ),
     Reason.BAD_PORT: "Correct the kubelet's --port, or add the port with --allowed-port.",
     Reason.CLASH: (
@@ -48,7 +53,7 @@ _REMEDIES = {
     Reason.PREFIX_TAKEN: (
         "Delete {holder} if it is dead. Otherwise register {node} again with other addresses."
     ),
-    Reason.BAD_ENDPOINT: "Give the agent on {node} an --endpoint outside the networks that the mesh routes.",
+    Reason.BAD_ENDPOINT: "Give the agent on {node} an --endpoint outside the tunnel's networks.",
 }
 
 
@@ -78,6 +83,10 @@ def check_nodes(evidence: Evidence) -> Finding:
         )
     if troubled:
         return warning(*_explain(troubled))
+    if doubtful := [
+        got._replace(problems=found) for got in evidence.nodes if (found := doubts(got, evidence.desired))
+    ]:
+        return warning(*_explain(doubtful))
     if not evidence.asked_for:
         return ok(f"{count(len(evidence.nodes), 'node')}, none with a problem")
     (planned,) = evidence.nodes
@@ -100,6 +109,12 @@ def _suggest(evidence: Evidence, asked_for: str) -> str:
         return "Doctor takes a NODE, an ADDRESS:PORT, an [IPV6]:PORT, or service/NAMESPACE/NAME[:PORT]."
     guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(asked_for, names, 1))
     return f"{guess}`kubeletdnat status` lists the nodes."
+
+
+def doubts(planned: NodePlan, desired: Desired) -> tuple[Problem, ...]:
+    """What is a problem only if the API server prefers external addresses, which we cannot see."""
+    found = unmapped_first(planned.node, "ExternalIP", desired.config) if planned.access else ()
+    return tuple(problem for problem in found if problem not in planned.problems)
 
 
 def has_a_way(planned: NodePlan) -> bool:

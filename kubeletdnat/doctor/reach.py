@@ -2,7 +2,7 @@
 
 import time
 
-from kubeletdnat.doctor import members
+from kubeletdnat.doctor import black_hole, far_end, members
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sample, skipped, warning
 from kubeletdnat.observe.dial import Verdict
@@ -113,6 +113,8 @@ def check_connect(evidence: Evidence) -> Finding:
             first_of([f"{call.node}: {result.detail}" for call, result in failed]),
             _remedy(evidence, call, result.verdict, others_answer=len(failed) < len(results)),
         )
+    if found := black_hole.check(evidence, calls):
+        return found
     if evidence.asked_for:
         return ok("; ".join(result.detail for _, result in results))
     tried = "" if len(chosen) == len(candidates) else f", a sample of {len(candidates)}"
@@ -123,19 +125,20 @@ def _remedy(evidence: Evidence, call: Call, verdict: Verdict, *, others_answer: 
     port = call.destination.port
     if verdict == Verdict.WRONG_PATH:
         return WRONG_PATH
+    is_relayed = evidence.desired.expects_gateways and evidence.goes_by_gateway(call.sent_to)
     if verdict == Verdict.REFUSED:
         return (
             f"Check that the kubelet on {call.node} runs and listens on port {port}. "
             "If it does, a firewall on the way rejects the connection."
-        )
+        ) + (f" {far_end.account(evidence, call.node)}" if is_relayed else "")
     if not call.through:
         return f"Check that {call.node} is up, and that its firewall lets port {port} in from this host."
-    if evidence.config.wireguard and not (
-        evidence.desired.has_gateway and evidence.goes_by_gateway(call.sent_to)
-    ):
-        return f"Run `kubeletdnat doctor` in the agent on {call.node}, and check that node's firewall."
-    on_the_gateway = f"run `kubeletdnat doctor {call.node}` on {evidence.gateway}"
+    if evidence.config.wireguard and not is_relayed:
+        there = far_end.by_hand(call.node, f"in the agent on {call.node}")
+        return f"Check that node's firewall, and run {there}."
+    there = far_end.account(evidence, call.node)
     if others_answer:
-        return f"Other connections cross the tunnel. Check that {call.node} is up, then {on_the_gateway}."
-    tunnel = "it" if evidence.config.wireguard else "the VPN"
-    return f"Nothing comes back from the tunnel. Check that {tunnel} is connected, then {on_the_gateway}."
+        return f"Other connections cross the tunnel. Check that {call.node} is up. {there}"
+    if evidence.config.wireguard:
+        return there
+    return f"Nothing comes back from the tunnel. Check that the VPN is connected. {there}"

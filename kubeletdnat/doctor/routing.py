@@ -107,7 +107,7 @@ def _stray_transit(evidence: Evidence, link: Link) -> Finding | None:
 def _uncarried(evidence: Evidence) -> Finding | None:
     """WireGuard drops what is in no peer's allowed IPs."""
     config = evidence.config
-    if evidence.desired.has_gateway:
+    if not evidence.desired.needs_agents:
         return None
     carried = config.access_networks + config.cluster_cidrs + config.tunnel_networks
     if config.wireguard and (lost := [str(net) for net in config.routes if not is_within(net, carried)]):

@@ -1,18 +1,22 @@
 """What doctor is asked about, and what the cluster has to say of it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from chains.addresses import Destination, Network, parse_destination
 from chains.ruleset import Remap
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Reader, Reference, Service
+from kubeletdnat.cluster.webhooks import Webhook, Write
 from kubeletdnat.errors import ApiError, InputError
+from kubeletdnat.observe.blockers import writes_of_a_new_gateway
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import IsRouted, Target, target_at, targets_of
 
 # A node's name, an address and port, a Service, or everything.
 Question = str | Destination | Reference | None
+OpenReader = Callable[[], AbstractContextManager[Reader]]
 
 _ENDPOINTS_OF_ONE, _ENDPOINTS_OF_EACH = 20, 2
 
@@ -24,6 +28,8 @@ class Subject(NamedTuple):
     targets: Sequence[Target] = ()
     unread: Sequence[ApiError] = ()
     service_networks: Sequence[Network] = ()  # only if some target has no way
+    webhooks: Sequence[Webhook] = ()
+    gateway_writes: Sequence[Write] = ()  # only if we use gateways, and could list the webhooks
 
     @property
     def is_a_target(self) -> bool:
@@ -47,7 +53,7 @@ def parse(text: str | None) -> Question:
 
 
 def look_up(
-    question: Question, desired: Desired, open_reader: Callable[[], Reader] | str, is_routed: IsRouted
+    question: Question, desired: Desired, open_reader: OpenReader | str, is_routed: IsRouted
 ) -> Subject:
     """In place of `open_reader`, a text says why there is nobody to ask."""
     if isinstance(question, str):
@@ -57,17 +63,27 @@ def look_up(
         subject = _at_address(question, desired, is_routed)
     if isinstance(open_reader, str):
         return subject._replace(unread=[] if isinstance(question, Destination) else [ApiError(open_reader)])
-    reader = open_reader()
-    if not isinstance(question, Destination):
-        if question:
-            found = [service] if (service := reader.service(question)) else []
-        else:
-            found = reader.services(use for kind in services.KINDS for use in reader.uses(kind))
-        most = _ENDPOINTS_OF_ONE if question else _ENDPOINTS_OF_EACH
-        targets = [target for each in found for target in targets_of(each, desired, is_routed, most)]
-        subject = Subject(question, None, found, targets, reader.unread)
-    if any(not (target.call or target.kept_by) for target in subject.targets):
-        return subject._replace(service_networks=reader.service_networks())
+    with open_reader() as reader:
+        if not isinstance(question, Destination):
+            subject = _behind_services(question, desired, reader, is_routed)
+        if any(not (target.call or target.kept_by) for target in subject.targets):
+            return subject._replace(service_networks=reader.service_networks())
+    return subject
+
+
+def _behind_services(
+    asked: Reference | None, desired: Desired, reader: Reader, is_routed: IsRouted
+) -> Subject:
+    if asked:
+        found = [service] if (service := reader.service(asked)) else []
+    else:
+        found = reader.services(use for kind in services.KINDS for use in reader.uses(kind))
+    most = _ENDPOINTS_OF_ONE if asked else _ENDPOINTS_OF_EACH
+    targets = [target for each in found for target in targets_of(each, desired, is_routed, most)]
+    subject = Subject(asked, None, found, targets, reader.unread)
+    if desired.expects_gateways and any(kind in reader.webhooks for kind in services.ADMISSION):
+        webhooks = [webhook for listed in reader.webhooks.values() for webhook in listed]
+        return subject._replace(webhooks=webhooks, gateway_writes=writes_of_a_new_gateway(desired, reader))
     return subject
 
 

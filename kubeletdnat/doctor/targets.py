@@ -1,21 +1,24 @@
 """Does anything lead to an address or a Service, and does it answer there?"""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 
 from chains.addresses import Address
-from kubeletdnat.cluster.services import Service
+from kubeletdnat.cluster.services import Service, TooManyError
 from kubeletdnat.config import values
-from kubeletdnat.doctor import remote
+from kubeletdnat.doctor import black_hole, far_end, remote
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
+from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, sample, skipped, warning
 from kubeletdnat.doctor.reach import WRONG_PATH
 from kubeletdnat.errors import ApiError
 from kubeletdnat.observe.dial import Result, Verdict
+from kubeletdnat.observe.probe import SERVICE_CONNECTS_PER_SECOND
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.targets import Part, Target, name_of
 
 _GRANT = "manifests/components/service-checks grants the rights."
 _AGGREGATOR = "--enable-aggregator-routing"
+_MOST_EXPLAINED = 20
 
 
 def check_target(evidence: Evidence) -> Finding:
@@ -90,12 +93,18 @@ def _why_unread(errors: Sequence[ApiError]) -> str:
 
 def _unread(errors: Sequence[ApiError]) -> Iterator[Finding]:
     if errors:
-        is_refused = any(error.status == 403 for error in errors)
-        remedy = _GRANT if is_refused else "Name a Service to be sure of it, or give a longer --timeout."
+        if any(error.status == 403 for error in errors):
+            remedy = _GRANT
+        elif all(isinstance(error, TooManyError) for error in errors):
+            remedy = "Name a Service to be sure of it."
+        else:
+            remedy = "Name a Service to be sure of it, or give a longer --timeout."
         yield warning(f"did not look at all: {_why_unread(errors)}", remedy)
 
 
 def _obstacles(evidence: Evidence) -> Iterator[Finding]:
+    with_targets = {target.service.reference for target in evidence.subject.targets if target.service}
+    missing_flags = cache(partial(_missing_flags, evidence))
     for target in evidence.subject.targets:
         state = State.BROKEN if target.is_needed else State.WARNING
         if target.kept_by:
@@ -106,21 +115,20 @@ def _obstacles(evidence: Evidence) -> Iterator[Finding]:
                 "Ports 53 and 2379, the API server and the tunnel's endpoints always stay local.",
             )
         elif not target.call:
-            yield _no_way(evidence, target, state)
+            yield _no_way(evidence, target, state, missing_flags())
         elif evidence.host_node and target.part == Part.CLUSTER_IP and evidence.is_remote(target.destination):
             where = f"this gateway is in the host's network of {evidence.host_node}"
             yield Finding(
                 state, f"{where}, so it cannot reach {target}: {remote.ONE_DNAT}", remote.LEAVE_THE_HOST
             )
     for service in evidence.subject.services:
-        yield from _faults_of(evidence, service)
+        yield from _faults_of(evidence, service, has_targets=service.reference in with_targets)
 
 
-def _faults_of(evidence: Evidence, service: Service) -> Iterator[Finding]:
+def _faults_of(evidence: Evidence, service: Service, *, has_targets: bool) -> Iterator[Finding]:
     """Asked about all, we do not cry wolf over a Service that is down anyway."""
     is_asked_for, name = evidence.subject.is_a_target, name_of(service)
     grave = State.BROKEN if is_asked_for else State.WARNING
-    has_targets = any(target.service is service for target in evidence.subject.targets)
     if service.fault:
         remedy = "Look at `kubectl get services --all-namespaces`, and at whatever names this one."
         yield Finding(grave, f"{name} {service.fault}", remedy)
@@ -145,7 +153,7 @@ def _see_pods(service: Service) -> str:
     return f"Look at its pods, and at `kubectl -n {namespace} describe service {name}`."
 
 
-def _no_way(evidence: Evidence, target: Target, state: State) -> Finding:
+def _no_way(evidence: Evidence, target: Target, state: State, remedy: str) -> Finding:
     config = evidence.config
     if evidence.frame.inbound:
         detail = f"no --remote-network holds {target}, so we do not relay it"
@@ -155,12 +163,6 @@ def _no_way(evidence: Evidence, target: Target, state: State) -> Finding:
         way = evidence.netlink.way_to(target.destination.address)
         fate = f"it leaves by {evidence.name_of(way.link)}, where a stranger may answer" if way else ""
         detail = f"no --remote-network holds {target}, so {fate or 'it has no route'}"
-    lost = (each for each in evidence.subject.targets if not (each.call or each.kept_by))
-    networks: dict[str, str] = {}
-    for each in (target, *lost):
-        networks.setdefault(*_network_for(evidence, each))
-    flags = " ".join(f"--remote-network {network}" for network in networks)
-    remedy = f"Add `{flags}` at both ends.{''.join(networks.values())}"
     if evidence.desired.needs_agents:
         remedy += " That needs a gateway. The mesh itself reaches pods, with --cluster-cidr."
     if target.part == Part.CLUSTER_IP:
@@ -170,6 +172,16 @@ def _no_way(evidence: Evidence, target: Target, state: State) -> Finding:
     elif target.part and not target.is_needed:
         remedy += f" Only the pod and Service proxies, and an API server with {_AGGREGATOR}, dial endpoints."
     return Finding(state, detail, remedy)
+
+
+def _missing_flags(evidence: Evidence) -> str:
+    lost = [each for each in evidence.subject.targets if not (each.call or each.kept_by)]
+    networks: dict[str, str] = {}
+    for part in (*Part, None):
+        for each in sample([each for each in lost if each.part == part], _MOST_EXPLAINED):
+            networks.setdefault(*_network_for(evidence, each))
+    flags = " ".join(f"--remote-network {network}" for network in networks)
+    return f"Add `{flags}` at both ends.{''.join(networks.values())}"
 
 
 def _network_for(evidence: Evidence, target: Target) -> tuple[str, str]:
@@ -206,12 +218,14 @@ def _dial(evidence: Evidence) -> list[tuple[Target, Result]]:
         for target in evidence.subject.targets
         if target.call or (target.kept_by and not target.service)
     ]
-    results = dict(evidence.dial(list(dict.fromkeys(call for _, call in calls)))) if calls else {}
+    distinct = list(dict.fromkeys(call for _, call in calls))
+    results = dict(evidence.dial(distinct, SERVICE_CONNECTS_PER_SECOND)) if calls else {}
     return [(target, results[call]) for target, call in calls]
 
 
 def _misses(evidence: Evidence, results: list[tuple[Target, Result]]) -> Iterator[Finding]:
     reached = [target for target, result in results if result.verdict == Verdict.REACHED]
+    is_first = True
     for target, (verdict, detail) in results:
         service = target.service
         if verdict == Verdict.REACHED:
@@ -221,7 +235,11 @@ def _misses(evidence: Evidence, results: list[tuple[Target, Result]]) -> Iterato
             if evidence.subject.is_a_target:
                 yield broken(f"{detail}; it has no ready endpoint", _see_pods(service))
         else:
-            yield broken(detail, _remedy(evidence, target, verdict, reached))
+            # Only the first remedy is shown, and each may take a question to the gateway.
+            yield broken(detail, _remedy(evidence, target, verdict, reached) if is_first else "")
+            is_first = False
+    if is_first and (found := black_hole.check(evidence, (each.call for each in reached if each.call))):
+        yield found
 
 
 def _remedy(evidence: Evidence, target: Target, verdict: Verdict, reached: list[Target]) -> str:
@@ -236,15 +254,16 @@ def _remedy(evidence: Evidence, target: Target, verdict: Verdict, reached: list[
     if evidence.frame.inbound or (config.wireguard and not (is_remote or is_relayed)):
         return "Check that something listens there, and that no network policy or firewall keeps us out."
     flag = "--remote-network" if is_remote or not config.wireguard else "--cluster-cidr and --route"
-    there = f"`kubeletdnat doctor {target.destination}` on {evidence.gateway}, which needs the same {flag}"
+    there = far_end.account(evidence, target.destination)
     pods_answer = any(each.service is target.service and each.part == Part.ENDPOINT for each in reached)
     if target.part == Part.CLUSTER_IP and pods_answer:
         return (
-            f"Its endpoints answer. Run {there}. A gateway cannot reach ClusterIPs from the host's network, "
-            f"nor under Cilium without socketLB.hostNamespaceOnly. {_AGGREGATOR} avoids them."
+            f"Its endpoints answer. A gateway needs the same {flag}. It cannot reach ClusterIPs from the "
+            "host's network, nor under Cilium without socketLB.hostNamespaceOnly. "
+            f"{_AGGREGATOR} avoids them. {there}"
         )
     if verdict == Verdict.REFUSED:
-        return f"Check that something listens there. If so, a firewall rejects the connection: run {there}."
+        return f"Check that something listens there. If so, a firewall rejects the connection. {there}"
     if reached:
-        return f"Other connections cross the tunnel. Look for a network policy, and run {there}."
-    return f"Nothing comes back from the tunnel. Check that it is connected, then run {there}."
+        return f"Other connections cross the tunnel. Check network policies and the gateway's {flag}. {there}"
+    return f"Nothing comes back from the tunnel. Check that it is up, and the gateway's {flag}. {there}"

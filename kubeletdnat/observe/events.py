@@ -13,7 +13,9 @@ from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.api.failures import UNDECODABLE
 from kubeletdnat.errors import ApiError, FailureLog
+from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.problems import Problem
+from kubeletdnat.plan.unreached import Cause, Unreached
 
 # Where the kubelet and the controller manager put theirs.
 _EVENTS = "/api/v1/namespaces/default/events"
@@ -25,11 +27,15 @@ _REMINDER = 1800.0
 # The replicas all see the same problem, within about this time.
 _SAME_OCCURRENCE = 30.0
 _NOT_FOUND, _CONFLICT = 404, 409
+# That no gateway has a Lease is told once, of their namespace. No node's name has a slash.
+NAMESPACE_PREFIX = "namespace/"
+
+Trouble = Problem | Unreached
 
 
 @dataclass
 class _Told:
-    problem: Problem | None
+    problem: Trouble | None
     at: float
     paid_until: float
 
@@ -39,11 +45,11 @@ class Ledger:
 
     def __init__(self) -> None:
         self._told: dict[str, _Told] = {}
-        self._seen: Mapping[str, Problem] = {}
+        self._seen: Mapping[str, Trouble] = {}
 
     def due(
-        self, problems: Mapping[str, Problem], nodes: Container[str], now: float
-    ) -> Iterator[tuple[str, Problem | None]]:
+        self, problems: Mapping[str, Trouble], nodes: Container[str], now: float
+    ) -> Iterator[tuple[str, Trouble | None]]:
         """None stands for the end of a problem. What has lasted for only one look is not told."""
         seen, self._seen = self._seen, problems
         self._told = {
@@ -59,9 +65,28 @@ class Ledger:
             if is_news and has_credit and problem == seen.get(name):
                 yield name, problem
 
-    def note(self, name: str, problem: Problem | None, now: float) -> None:
+    def note(self, name: str, problem: Trouble | None, now: float) -> None:
         before = self._told.pop(name, None)
         self._told[name] = _Told(problem, now, max(now, before.paid_until if before else now) + _INTERVAL)
+
+
+def troubles(desired: Desired) -> tuple[dict[str, Trouble], Container[str]]:
+    """And all that we may speak of. An agent speaks only of its own Node, or all would say the same."""
+    own, namespace = desired.config.own_node, NAMESPACE_PREFIX + desired.config.member_namespace
+    names = (name for name in desired.problems if own in (None, name) and name in desired.nodes)
+    found: dict[str, Trouble] = {name: desired.problems[name][0] for name in names}
+    if (why := desired.why_unreached) and why.cause == Cause.NO_GATEWAY:
+        found[namespace] = why
+    return found, _Subjects(namespace, desired.nodes)
+
+
+@dataclass
+class _Subjects:
+    namespace: str
+    nodes: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name == self.namespace or name in self.nodes
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -77,9 +102,9 @@ class _Event(msgspec.Struct, rename="camel"):
 
 class Recorder:
     def __init__(
-        self, client: Client, component: str, look: Callable[[], tuple[Mapping[str, Problem], Container[str]]]
+        self, client: Client, component: str, look: Callable[[], tuple[Mapping[str, Trouble], Container[str]]]
     ) -> None:
-        """`look` gives each troubled node's first problem, and the names of all nodes."""
+        """`look` gives the `troubles` of the moment."""
         self._client, self._component, self._look = client, component, look
 
     def run(self, alive: Callable[[float], None], on_failure: Callable[[str], None]) -> None:
@@ -100,11 +125,11 @@ class Recorder:
             alive(pause + 120)
             time.sleep(pause)
 
-    def _record(self, node: str, problem: Problem | None) -> None:
+    def _record(self, node: str, problem: Trouble | None) -> None:
         """Each node and reason has one Event, which every replica can name. Repeats raise its count."""
-        reason = "NodeAccess" + (problem.reason.title().replace("-", "") if problem else "Restored")
+        reason = f"NodeAccess{_reason(problem)}"
         digest = hashlib.sha256(f"{node} {self._component} {reason}".encode()).hexdigest()[:16]
-        name, now = f"{node[:200].rstrip('.-')}.{digest}", datetime.now(UTC)
+        name, now = f"{node.removeprefix(NAMESPACE_PREFIX)[:200].rstrip('.-')}.{digest}", datetime.now(UTC)
         news = {
             "message": str(problem) if problem else "The problem is over",
             "lastTimestamp": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -132,18 +157,31 @@ class Recorder:
             raise
 
     def _new(
-        self, name: str, node: str, reason: str, problem: Problem | None, news: Mapping[str, str]
+        self, name: str, node: str, reason: str, problem: Trouble | None, news: Mapping[str, str]
     ) -> dict[str, object]:
         return {
             "metadata": {"name": name},
-            # The kubelet too gives the Node's name as its uid, and kubectl looks for that.
-            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
+            "involvedObject": _involved(node),
             "source": {"component": self._component},
             "type": "Warning" if problem else "Normal",
             "reason": reason,
             "firstTimestamp": news["lastTimestamp"],
             "count": 1,
         }
+
+
+def _reason(trouble: Trouble | None) -> str:
+    if not trouble:
+        return "Restored"
+    name = trouble.reason.name if isinstance(trouble, Problem) else trouble.cause.name
+    return name.title().replace("_", "")
+
+
+def _involved(name: str) -> dict[str, str]:
+    if name.startswith(NAMESPACE_PREFIX):
+        return {"apiVersion": "v1", "kind": "Namespace", "name": name.removeprefix(NAMESPACE_PREFIX)}
+    # The kubelet too gives the Node's name as its uid, and kubectl looks for that.
+    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
 
 
 def _is_recent(event: _Event, now: datetime) -> bool:

@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from kubeletdnat import __version__
+from kubeletdnat.cluster.webhooks import Match
 from kubeletdnat.config import Config
 from kubeletdnat.observe.dial import NO_BACKEND, NOT_CARRIED, Verdict
 from kubeletdnat.observe.gateway_metrics import GatewayMetrics
@@ -106,6 +107,10 @@ class Metrics:
             self._services_unreachable.labels(verdict).set(verdicts.get(verdict, 0))
         self._services_listed.set(is_complete)
 
+    def record_blockers(self, matches: Mapping[Match, int]) -> None:
+        for match in (Match.CERTAIN, Match.POSSIBLE):
+            self._blockers.labels(match.name.lower()).set(matches.get(match, 0))
+
     def record_path(self, is_up: bool) -> None:
         self._path_up.set(is_up)
 
@@ -158,14 +163,16 @@ class Metrics:
         self._unreachable = self._gauge("nodes_unreachable", "Nodes that the probe did not reach.", "reason")
         self._path_up = self._gauge("path_up", "Whether any node answers the probe.")
         self.record_probe({})
-        self.record_path(True)
 
     def _describe_services(self) -> None:
         those = "Services of webhooks and aggregated APIs that the probe"
         self._services_reachable = self._gauge("services_reachable", f"{those} reached by the right path.")
         self._services_unreachable = self._gauge("services_unreachable", f"{those} did not reach.", "reason")
         self._services_listed = self._gauge("services_listed", "Whether the probe could read them all.")
+        text = "Webhooks behind the gateways that could keep a new gateway from starting."
+        self._blockers = self._gauge("blocking_webhooks", text, "match")
         self.record_services({}, is_complete=False)
+        self.record_blockers({})
 
     def _describe_peers(self) -> None:
         peers = self._gauge("peers", "WireGuard peers, by their last handshake.", "handshake")

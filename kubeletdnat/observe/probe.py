@@ -16,6 +16,8 @@ from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.calls import Call
 
 CONNECTS_PER_SECOND = 20
+# A pass over Services must end in seconds. Within `TIMEOUT`, this opens 500 sockets at most.
+SERVICE_CONNECTS_PER_SECOND = 200
 # Long enough for one lost SYN.
 TIMEOUT = 2.5
 # A dead tunnel must show in far less time than a pass or its period may take.
@@ -26,13 +28,13 @@ log = logging.getLogger(__name__)
 
 
 def probe_all(
-    calls: Iterable[Call], netlink: Netlink, conntrack: Conntrack
+    calls: Iterable[Call], netlink: Netlink, conntrack: Conntrack, pace: int = CONNECTS_PER_SECOND
 ) -> Generator[tuple[Call, Result], None, None]:
     """Attempts overlap, so that dead nodes do not slow the pass."""
     under_way: deque[tuple[Attempt, float]] = deque()
     for call in calls:
         under_way.append((Attempt(call), time.monotonic() + TIMEOUT))
-        time.sleep(1 / CONNECTS_PER_SECOND)
+        time.sleep(1 / pace)
         while under_way and (under_way[0][0].wait(0) or under_way[0][1] < time.monotonic()):
             attempt, _ = under_way.popleft()
             yield attempt.call, attempt.finish(netlink, conntrack)
@@ -54,7 +56,7 @@ class Probe:
         self._period, self._calls, self._alive = period, calls, alive
         self._metrics = metrics
         self._verdicts: dict[str, Verdict] = {}
-        self._is_path_up = True
+        self._is_path_up: bool | None = None
 
     def run(self) -> None:
         failures, next_pass = FailureLog("the probe failed"), 0.0
@@ -64,12 +66,8 @@ class Probe:
                     if next_pass <= (began := time.monotonic()):
                         next_pass = began + self._period
                         self._pass(netlink, conntrack)
-                    else:
-                        calls = islice(self._calls(), _MISSES_OF_AN_OUTAGE)
-                        any(
-                            result.verdict == Verdict.REACHED
-                            for _, result in self._dial(calls, netlink, conntrack)
-                        )
+                    elif self._has_path_changed(netlink, conntrack):
+                        next_pass = 0.0  # or the counts of nodes would gainsay it for a whole period
                     failures.ended()
                 except KernelError as error:
                     failures.failed(error)
@@ -77,6 +75,11 @@ class Probe:
                 time.sleep(
                     max(1 / CONNECTS_PER_SECOND, min(_SPOT_CHECK_PERIOD, next_pass - time.monotonic()))
                 )
+
+    def _has_path_changed(self, netlink: Netlink, conntrack: Conntrack) -> bool:
+        was_up, calls = self._is_path_up, islice(self._calls(), _MISSES_OF_AN_OUTAGE)
+        any(result.verdict == Verdict.REACHED for _, result in self._dial(calls, netlink, conntrack))
+        return was_up != self._is_path_up
 
     def _dial(
         self, calls: Iterable[Call], netlink: Netlink, conntrack: Conntrack
@@ -93,11 +96,12 @@ class Probe:
             self._set_path(is_up=not count)
 
     def _set_path(self, *, is_up: bool) -> None:
-        if is_up != self._is_path_up:
-            message = "nodes answer the probe again" if is_up else "no node answers the probe"
-            log.log(logging.INFO if is_up else logging.ERROR, message)
-            self._is_path_up = is_up
-            self._metrics.record_path(is_up)
+        if is_up and self._is_path_up is False:
+            log.info("nodes answer the probe again")
+        elif not is_up and self._is_path_up is not False:
+            log.error("no node answers the probe")
+        self._is_path_up = is_up
+        self._metrics.record_path(is_up)
 
     def _pass(self, netlink: Netlink, conntrack: Conntrack) -> None:
         results: dict[str, Result] = {}

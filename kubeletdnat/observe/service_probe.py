@@ -15,11 +15,13 @@ from chains.conntrack import Conntrack
 from chains.errors import KernelError
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Kind, Reader, Reference, Service, Use
+from kubeletdnat.cluster.webhooks import Webhook, Write
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
 from kubeletdnat.observe.dial import NO_BACKEND, NOT_CARRIED, Verdict, is_routed_into
 from kubeletdnat.observe.metrics import Metrics
-from kubeletdnat.observe.probe import probe_all
+from kubeletdnat.observe.probe import SERVICE_CONNECTS_PER_SECOND, probe_all
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import Target, name_of, targets_of
 
@@ -53,24 +55,31 @@ class ServiceProbe:
         self._refused: set[Kind] = set()
         self._incomplete: set[Kind] = set()
         self._verdicts: dict[Reference, str] = {}
+        self._webhooks: dict[Kind, list[Webhook]] = {}
+        self._gateway_writes: tuple[Write, ...] = ()
+        self._blockers: list[Blocker] = []
 
     def run(self) -> None:
         failures, period = FailureLog("the probe of Services failed"), self._desired().config.probe_period
         for number in itertools.count():
             began = time.monotonic()
             self._alive(_SECONDS_TO_READ + 60)
-            is_complete = self._read(is_full=number % _FULL_PASS == 0)
+            with self._client.session() as session:
+                reader = Reader(session, _SECONDS_TO_READ, _PATIENCE)
+                is_complete = self._read(reader, is_full=number % _FULL_PASS == 0)
+                self._read_webhooks(reader)
             try:
-                self._record(self._dial() if self._services else {}, is_complete=is_complete)
+                needed = self._needed()
+                self._warn_of_blockers([target for targets in needed.values() for target in targets])
+                self._record(self._dial(needed) if needed else {}, is_complete=is_complete)
                 failures.ended()
             except KernelError as error:
                 failures.failed(error)
             self._alive(period + 60)
             time.sleep(max(_LEAST_PAUSE, began + period - time.monotonic()))
 
-    def _read(self, *, is_full: bool) -> bool:
+    def _read(self, reader: Reader, *, is_full: bool) -> bool:
         """Whether all could be read. While the API server is away, what it last said stands."""
-        reader = Reader(self._client, _SECONDS_TO_READ, _PATIENCE)
         if is_full:
             self._refused.clear()
         for kind in services.KINDS:
@@ -102,13 +111,28 @@ class ServiceProbe:
             self._incomplete.discard(kind)
             self._uses[kind] = uses
 
-    def _dial(self) -> dict[Reference, tuple[str, str]]:
+    def _read_webhooks(self, reader: Reader) -> None:
+        self._webhooks |= reader.webhooks
+        if any(reader.webhooks.values()) and (desired := self._desired()).expects_gateways:
+            self._gateway_writes = writes_of_a_new_gateway(desired, reader)
+
+    def _warn_of_blockers(self, targets: list[Target]) -> None:
+        if not self._gateway_writes:
+            return
+        webhooks = (webhook for listed in self._webhooks.values() for webhook in listed)
+        found = blockers(webhooks, self._gateway_writes, targets, self._desired())
+        for blocker in sorted(set(found) - set(self._blockers)):
+            fields = {"webhook": blocker.webhook, "detail": str(blocker), "remedy": blocker.remedy}
+            log.warning("a webhook could keep new gateways from starting", extra={"fields": fields})
+        self._blockers = found
+        self._metrics.record_blockers(Counter(blocker.match for blocker in found))
+
+    def _dial(self, needed: dict[Reference, list[Target]]) -> dict[Reference, tuple[str, str]]:
         """Each Service's verdict, and its detail."""
         results = {}
         with closing(Netlink()) as netlink, closing(Conntrack()) as conntrack:
-            needed = {key: self._needed(service, netlink) for key, service in self._services.items()}
             calls = dict.fromkeys(each.call for targets in needed.values() for each in targets if each.call)
-            for call, result in probe_all(calls, netlink, conntrack):
+            for call, result in probe_all(calls, netlink, conntrack, SERVICE_CONNECTS_PER_SECOND):
                 self._alive(60)
                 results[call] = result
         verdicts: dict[Reference, tuple[str, str]] = {}
@@ -126,12 +150,15 @@ class ServiceProbe:
                 verdicts[key] = miss or outcomes[0]
         return verdicts
 
-    def _needed(self, service: Service, netlink: Netlink) -> list[Target]:
-        desired = self._desired()
-        is_routed = partial(is_routed_into, netlink, netlink.link(desired.config.interface))
-        with self._plan_lock:
-            targets = targets_of(service, desired, is_routed, _MOST_ENDPOINTS)
-        return [target for target in targets if target.is_needed]
+    def _needed(self) -> dict[Reference, list[Target]]:
+        desired, needed = self._desired(), {}
+        with closing(Netlink()) as netlink:
+            is_routed = partial(is_routed_into, netlink, netlink.link(desired.config.interface))
+            for key, service in self._services.items():
+                with self._plan_lock:
+                    targets = targets_of(service, desired, is_routed, _MOST_ENDPOINTS)
+                needed[key] = [target for target in targets if target.is_needed]
+        return needed
 
     def _record(self, results: dict[Reference, tuple[str, str]], *, is_complete: bool) -> None:
         for key, (verdict, detail) in results.items():

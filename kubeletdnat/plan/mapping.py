@@ -7,6 +7,7 @@ from typing import NamedTuple
 from chains.addresses import ANY_PORT, Address, Destination, is_unicast, parse_address
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
+from kubeletdnat.plan.first_address import unmapped_first
 from kubeletdnat.plan.problems import Problem, Reason, quoted
 
 # Bounds the rules that one node can cause. The largest AWS instances list about 750.
@@ -98,6 +99,9 @@ def addressing_of(node: Node, config: Config) -> Addressing:
             problems.append(Problem(Reason.NO_TARGET, detail))
     if not targets and not problems:
         problems.append(Problem(Reason.NO_TARGET, f"there is no IPv{usable[0][1].version} access network"))
+    if targets:
+        kind = "InternalIP" if any(kind == "InternalIP" for kind, _ in usable) else "ExternalIP"
+        problems += unmapped_first(node, kind, config)
 
     port = node.port if node.port > 0 else config.default_port
     refusal = _refuse_port(port, config)

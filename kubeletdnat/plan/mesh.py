@@ -171,12 +171,12 @@ class Mesh:
         return set(filter(None, (before.in_use, self.gateways.in_use)))
 
     def _why_unreached(self, own: Member | None) -> unreached.Unreached | None:
+        if not self._table.nodes:  # no gateway can run, and none is missed
+            return None
         if self.gateways.known:
             others = [replica for replica in self.replicas.values() if replica is not own]
             return unreached.despite_gateways(self._config, self.gateways, own, others)
-        # With no node, no gateway can run, and none is missed.
-        is_missed = self._table.nodes and not self.needs_agents
-        return unreached.without_gateways(self._config) if is_missed else None
+        return None if self.needs_agents else unreached.without_gateways(self._config)
 
     def _needs_agents(self) -> bool:
         config = self._config

@@ -11,6 +11,7 @@ class Reason(StrEnum):
     NO_ADDRESS = "no-address"
     TOO_MANY_ADDRESSES = "too-many-addresses"
     NO_TARGET = "no-target"
+    UNMAPPED_FIRST = "unmapped-first"
     BAD_PORT = "bad-port"
     CLASH = "clash"
     NETWORK_FULL = "network-full"

@@ -1,13 +1,14 @@
 """Doctor and the probe find Services in a real API server, and dial them. Listeners stand for kube-proxy."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import yaml
 
 from kubeletdnat.cluster.api.client import Client
-from kubeletdnat.cluster.services import CONVERSION, KINDS, Reader
+from kubeletdnat.cluster.services import CONVERSION, KINDS, Reader, Reference
 from tests.integration.patient import INTERNAL, Patient
 from tests.lab import ACCESS_V4, ApiServer, Lab, Topology, consistently, eventually
 from tests.lab.manifests import MANIFESTS
@@ -15,7 +16,7 @@ from tests.lab.rbac import READ_NODES
 
 SERVICES, SERVICES6, PODS, PODS6 = "10.96.0.0/24", "fd00:96::/108", "10.244.0.0/16", "fd00:244::/64"
 REMOTE = ["--remote-network", f"{SERVICES},{SERVICES6},{PODS},{PODS6}"]
-ROLE, _ = yaml.safe_load_all((MANIFESTS / "components/service-checks/rbac.yaml").read_text())
+ROLE, *_ = yaml.safe_load_all((MANIFESTS / "components/service-checks/rbac.yaml").read_text())
 USED = {
     "validating": "10.96.0.11",
     "mutating": "10.96.0.12",
@@ -201,13 +202,13 @@ def test_without_a_right_doctor_says_that_it_did_not_look(cluster, ends):
 
 
 def test_reading_is_bounded_and_says_what_it_left_out(topology, cluster):
-    with topology.control_plane.enter(), webhooks_at(cluster, *(f"absent-{n}" for n in range(100))):
-        client = Client(str(cluster.checker), None, None)
-        reader = Reader(client, 60, 60)
+    with topology.control_plane.enter(), Client(str(cluster.checker), None, None).session() as session:
+        reader = Reader(session, 60, 60)
         uses = [use for kind in KINDS for use in reader.uses(kind)]
-        assert len(reader.services(uses)) == 100
-        assert list(map(str, reader.unread)) == ["only 100 of 104 Services are followed"]
-        late = Reader(client, 0, 60)
+        uses += [(Reference("default", f"Not valid {n}"), "a webhook") for n in range(2000)]
+        assert len(reader.services(uses)) == 2000
+        assert list(map(str, reader.unread)) == ["we follow at most 2000 Services, of 2004"]
+        late = Reader(session, 0, 60)
         assert (late.uses(CONVERSION), late.services(uses[:5])) == ([], [])
         assert [str(error).rpartition(": ")[2] for error in late.unread] == ["no answer in time"] * 2
 
@@ -251,3 +252,41 @@ def test_the_probe_is_quiet_where_it_has_nothing_to_do(topology, cluster, flags,
     consistently(lambda: refusals() == requests, 1.5)
     assert gauges(sidecar) == {}
     assert [r for r in sidecar.logs() if "Service" in r["msg"] and r["level"].lower() != "debug"] == []
+
+
+def test_the_services_of_500_webhooks_are_all_followed(topology, cluster, ends):
+    """Each Service has five ports, and each port counts. The very last one is dead."""
+    ports = [{"name": f"port-{port}", "port": port} for port in range(9000, 9005)]
+    services = {f"hook-{number}": f"10.96.0.{100 + number}" for number in range(100)}
+
+    def add(name):
+        spec = {"ports": ports, "clusterIP": services[name]}
+        cluster.request("POST", f"{CORE}/services", {"metadata": {"name": name}, "spec": spec})
+        piece = {
+            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
+            "addressType": "IPv4",
+            "ports": ports,
+            "endpoints": [{"addresses": ["10.244.0.2"]}],
+        }
+        cluster.request("POST", "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", piece)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(add, services))
+    for port in ports:
+        topology.listeners.listen(port["port"])
+    dead = "ip daddr 10.96.0.199 tcp dport 9004 reject with tcp reset"
+    topology.nodes.nft(f"table ip lab_dead {{ chain c {{ type filter hook input priority 0; {dead}; }}; }}\n")
+    hooks = [
+        {"service": {"namespace": "default", "name": name, "port": port["port"]}}
+        for name in services
+        for port in ports
+    ]
+    near, _ = ends(*REMOTE)
+    add_webhooks(cluster, "validating", "many", *hooks)
+    try:
+        sidecar = near.host.sidecar(*near.flags, "--probe-period", "1h").wait_ready()
+        found = near.doctor().blames("services", "many499.lab.example): 10.96.0.199:9004 refuses", "")
+        assert "did not look" not in found.steps["services"]["detail"]
+        eventually(lambda: gauges(sidecar), 60, equals={"listed": 1, "reachable": 503, "refused": 1})
+    finally:
+        cluster.request("DELETE", f"{ADMISSION}/validatingwebhookconfigurations/many")

@@ -101,3 +101,15 @@ def test_a_reset_after_the_handshake_still_counts_as_reached(host):
         # Closing the listener has reset the connection that it never accepted.
         assert attempt.wait(PATIENCE)
         assert attempt.finish(netlink, Conntrack()).verdict == "reached"
+
+
+def test_the_path_is_not_up_before_anything_has_been_tried(topology, pod, api, flags):
+    topology.add_node("worker", INTERNAL)
+    topology.seed.ip(f"route replace prohibit {api.address}")
+    sidecar = pod.sidecar(*flags, "--probe-period", "1h")
+    sidecar.process.wait_until(lambda: sidecar.logs(msg="chose a backend"))
+    assert sidecar.metrics()["kubeletdnat_path_up"] == 0
+
+    topology.seed.ip(f"route replace {api.address} dev api0")
+    eventually(lambda: sidecar.metrics()["kubeletdnat_path_up"], PATIENCE, equals=1)
+    assert not sidecar.logs(msg="nodes answer the probe again")

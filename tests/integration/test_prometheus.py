@@ -18,6 +18,8 @@ TARGET = {"job": "kubeletdnat", "namespace": "hosted", "pod": "apiserver"}
 # An hour of samples, one a minute.
 ZERO, ONE, TWO, RISING, THE_TIME = "0x60", "1x60", "2x60", "0+1x60", "0+60x60"
 BLIP, DIP = "0x56 1x3", "1x56 0x3"
+ISOLATED = {"kubeletdnat_peers handshake=fresh": ZERO, "kubeletdnat_peers handshake=never": TWO}
+A_GATEWAY = {"kubeletdnat_backend_info role=gateway backend=nftables": ONE}
 
 # For each alert: series that fire it, the labels and words that it then has, and sets of series that do not.
 CASES = {
@@ -32,9 +34,13 @@ CASES = {
         [{"kubeletdnat_vpn_interface_up": ONE}, {"kubeletdnat_vpn_interface_up": "1x58 0x1"}],
     ),
     "KubeletDNATPathDown": (
-        {"kubeletdnat_path_up": "1x58 0x1"}, {},
+        {"kubeletdnat_path_up": "1x58 0x1", "process_start_time_seconds": ZERO}, {},
         "The tunnel or its far end is down.",
-        [{"kubeletdnat_path_up": ONE}, {"kubeletdnat_path_up": "1x59 0"}],
+        [
+            {"kubeletdnat_path_up": ONE},
+            {"kubeletdnat_path_up": "1x59 0"},
+            {"kubeletdnat_path_up": "_x58 0x2", "process_start_time_seconds": "_x58 3480x2"},
+        ],
     ),
     "KubeletDNATNodesUnreachable": (
         {"kubeletdnat_nodes_unreachable reason=no-answer": TWO}, {"reason": "no-answer"},
@@ -80,17 +86,24 @@ CASES = {
         [{"kubeletdnat_drift_repairs_total step=routes": "0+0.1x60"}],
     ),
     "KubeletDNATMeshIsolated": (
-        {"kubeletdnat_peers handshake=fresh": ZERO, "kubeletdnat_peers handshake=never": TWO},
+        ISOLATED | {"kubeletdnat_gateways state=silent": ZERO},
         {"handshake": "fresh"},
         "This member has peers, and no recent handshake with any.",
         [
             {"kubeletdnat_peers handshake=fresh": ONE, "kubeletdnat_peers handshake=never": TWO},
             {"kubeletdnat_peers handshake=fresh": ZERO, "kubeletdnat_peers handshake=never": ZERO},
+            ISOLATED | {"kubeletdnat_gateways state=silent": TWO},
+            ISOLATED | A_GATEWAY,
         ],
+    ),
+    "KubeletDNATNoReplica": (
+        ISOLATED | A_GATEWAY, {"handshake": "fresh"},
+        "It knows of replicas, and has no recent handshake with any.",
+        [ISOLATED, ISOLATED | A_GATEWAY | {"kubeletdnat_peers handshake=fresh": ONE}],
     ),
     "KubeletDNATNoGateway": (
         {"kubeletdnat_gateway_unreached": BLIP}, {},
-        "It reaches only nodes that have an agent.",
+        "Kubelets and webhooks behind the gateways are cut off.",
         [{"kubeletdnat_gateway_unreached": ZERO}, {"kubeletdnat_gateway_unreached": "0x58 1x1"}],
     ),
     "KubeletDNATGatewaySilent": (
@@ -106,6 +119,14 @@ CASES = {
         {"kubeletdnat_gateway_failovers_total": "0+0.2x60"}, {},
         "Each failover resets its streams.",
         [{"kubeletdnat_gateway_failovers_total": "0x40 2x19"}],
+    ),
+    "KubeletDNATWebhookBlocksGateways": (
+        {"kubeletdnat_blocking_webhooks match=certain": ONE}, {"match": "certain"},
+        "If all gateways are lost at once, none can be replaced.",
+        [
+            {"kubeletdnat_blocking_webhooks match=certain": BLIP},
+            {"kubeletdnat_blocking_webhooks match=possible": ONE},
+        ],
     ),
 }  # fmt: skip
 
@@ -184,14 +205,26 @@ def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab,
     _, sidecar = world.start("--probe-period", "1m")
     prometheus = Prometheus(sidecar)
     # A quantile has no value until something is observed between two scrapes.
-    api.add_node("second", "10.1.1.12")
+    api.add_node("second", "10.1.1.12", ready=False)
     (files,) = of_kind(build("monitoring"), "ConfigMap")
     dashboard = json.loads(files["data"]["kubeletdnat.json"])
     variables = {"$namespace": "hosted", "$pod": ".*", "$__rate_interval": "5m"}
 
-    def has_data(expression):
+    def values(expression):
         series = prometheus.query(re.sub(r"\$\w+", lambda name: variables[name[0]], expression))
-        return any(math.isfinite(value) for _, value in series)
+        return [value for _, value in series]
+
+    def has_data(expression):
+        return any(map(math.isfinite, values(expression)))
+
+    def colours():
+        """Of the tiles for tunnels and for nodes."""
+        return [
+            [step["color"] for step in steps if (step["value"] or 0) <= value][-1]
+            for tile in dashboard["panels"][:2]
+            for steps in [tile["fieldConfig"]["defaults"]["thresholds"]["steps"]]
+            for value in values(tile["targets"][0]["expr"])
+        ]
 
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     assert len(queries) >= len(dashboard["panels"]) > 0
@@ -204,5 +237,8 @@ def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab,
         queries += selectors
     eventually(lambda: list(itertools.filterfalse(has_data, queries)), 120, equals=[])
 
+    eventually(colours, 60, equals=["green", "green"])
+
     world.gateways[0].set_cable("down")
+    eventually(colours, 10, equals=["red", "red"])
     sidecar.process.wait_until(lambda: prometheus.query('ALERTS{alertname="KubeletDNATNoGateway"}'), 120)

@@ -152,13 +152,13 @@ def test_replicas_spread_over_the_gateways():
 def test_a_replica_that_no_gateway_has_found_names_the_likely_cause(news, cause):
     planner = Planner(REPLICA, US)
     tell(planner, InUse(A, has_answered=False))
-    tell(planner, replica(1, key=US), gateway(1), gateway(2))
+    tell(planner, replica(1, key=US), gateway(1), gateway(2), *bare_nodes(1))
     assert not tell(planner, news).why_unreached
     assert tell(planner, health("", "12")).why_unreached.cause == cause
 
 
 def test_a_replica_that_was_found_does_not_blame_the_balancer(planner):
-    desired = tell(planner, replica(2, gateway=A), health("", "12"))
+    desired = tell(planner, replica(2, gateway=A), health("", "12"), *bare_nodes(1))
     assert desired.why_unreached.cause == Cause.NO_UDP
 
 

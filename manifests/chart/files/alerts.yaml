@@ -29,7 +29,8 @@ spec:
               {{ $labels.namespace }}/{{ $labels.pod }}: No kubelet can be reached through it.
             runbook_url: docs/alerts.md#kubeletdnattunneldown
         - alert: KubeletDNATPathDown
-          expr: kubeletdnat_path_up == 0
+          # It is 0 from the start, and a new pod may have to wait for its API server and a gateway.
+          expr: kubeletdnat_path_up == 0 unless time() - process_start_time_seconds < 120
           for: 1m
           labels:
             severity: critical
@@ -123,6 +124,8 @@ spec:
           expr: >-
             kubeletdnat_peers{handshake="fresh"} == 0
             and ignoring (handshake) sum without (handshake) (kubeletdnat_peers) > 0
+            unless ignoring (handshake, state) kubeletdnat_gateways > 0
+            unless ignoring (handshake, backend, role) kubeletdnat_backend_info{role="gateway"}
           for: 10m
           labels:
             severity: critical
@@ -131,6 +134,19 @@ spec:
             description: >-
               {{ $labels.namespace }}/{{ $labels.pod }}: This member has peers, and no recent handshake with any.
             runbook_url: docs/alerts.md#kubeletdnatmeshisolated
+        - alert: KubeletDNATNoReplica
+          expr: >-
+            kubeletdnat_peers{handshake="fresh"} == 0
+            and ignoring (handshake) sum without (handshake) (kubeletdnat_peers) > 0
+            and ignoring (handshake, backend, role) kubeletdnat_backend_info{role="gateway"}
+          for: 10m
+          labels:
+            severity: critical
+          annotations:
+            summary: No replica answers this gateway.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: It knows of replicas, and has no recent handshake with any.
+            runbook_url: docs/alerts.md#kubeletdnatnoreplica
         - alert: KubeletDNATNoGateway
           expr: kubeletdnat_gateway_unreached == 1
           for: 2m
@@ -139,7 +155,7 @@ spec:
           annotations:
             summary: No gateway answers this replica.
             description: >-
-              {{ $labels.namespace }}/{{ $labels.pod }}: It reaches only nodes that have an agent.
+              {{ $labels.namespace }}/{{ $labels.pod }}: Kubelets and webhooks behind the gateways are cut off.
             runbook_url: docs/alerts.md#kubeletdnatnogateway
         - alert: KubeletDNATGatewaySilent
           # Longer than the Lease of a gateway that was killed outlives it.
@@ -164,3 +180,13 @@ spec:
             description: >-
               {{ $labels.namespace }}/{{ $labels.pod }}: Each failover resets its streams.
             runbook_url: docs/alerts.md#kubeletdnatgatewayflapping
+        - alert: KubeletDNATWebhookBlocksGateways
+          expr: kubeletdnat_blocking_webhooks{match="certain"} > 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: A webhook could keep new gateways from starting.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: If all gateways are lost at once, none can be replaced.
+            runbook_url: docs/alerts.md#kubeletdnatwebhookblocksgateways

@@ -26,6 +26,9 @@ kubeletdnat-service-checks:
     - {apiGroups: [""], resources: [services], verbs: [get]}
     - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
     - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+    - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  Role:
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
 kubeletdnat-events:
   ClusterRole:
     - {apiGroups: [""], resources: [events], verbs: [get, create, patch]}

@@ -24,6 +24,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
+  # Whether a webhook's namespaceSelector picks the gateways
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -32,6 +36,34 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: kubeletdnat-service-checks
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: User
+    name: kubeletdnat
+  - kind: ServiceAccount
+    name: kubeletdnat-control-plane
+    namespace: kubeletdnat
+---
+# Whether its objectSelector does
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kubeletdnat-service-checks
+  namespace: kubeletdnat
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kubeletdnat-service-checks
+  namespace: kubeletdnat
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: kubeletdnat-service-checks
 subjects:
   - apiGroup: rbac.authorization.k8s.io
