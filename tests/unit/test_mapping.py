@@ -50,7 +50,7 @@ def reasons(plan):
 def test_each_odd_shape_that_gets_less_has_its_reason():
     plan = plan_for(*read_nodes(str(FIXTURES / "odd-shapes.yaml")))
     assert {name: (problem.reason, problem.holder) for name, (problem,) in plan.problems.items()} == {
-        "ipv6-first": (Reason.UNMAPPED_FIRST, ""),
+        "ipv6-first": ("unmapped-first", ""),
         "no-addresses": ("no-address", ""),
         "loopback": ("no-address", ""),
         "external-only": ("no-target", ""),
