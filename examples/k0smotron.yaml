@@ -48,9 +48,9 @@ spec:
             path: /spec/template/spec/containers/-
             value:
               name: kubeletdnat
-              image: registry.example/kubeletdnat:0.2.0 # Edit
+              image: &image registry.example/kubeletdnat:0.2.0 # Edit
               args: [run, --kubeconfig=/etc/kubeletdnat/kubeconfig]
-              env:
+              env: &env
                 # Edit: the address or name of the Service kubeletdnat-wireguard, as the hosted cluster reaches it.
                 - {name: KUBELETDNAT_ENDPOINT, value: "192.0.2.2:7838"}
                 # Edit: the hosted cluster's pods, Services and nodes, as the gateways have them.
@@ -71,7 +71,7 @@ spec:
               resources:
                 requests: {cpu: 10m, memory: 64Mi}
                 limits: {memory: 256Mi}
-              securityContext:
+              securityContext: &securityContext
                 runAsUser: 0
                 runAsNonRoot: false
                 allowPrivilegeEscalation: false
@@ -95,9 +95,23 @@ spec:
               lifecycle:
                 preStop:
                   sleep: {seconds: 10}
-              volumeMounts:
+              volumeMounts: &volumeMounts
                 - {name: kubeletdnat-kubeconfig, mountPath: /etc/kubeletdnat, readOnly: true}
                 - {name: kubeletdnat-run, mountPath: /run}
+          # Without this, the API server's first calls to a webhook would enter the seed.
+          - op: add
+            path: /spec/template/spec/initContainers/-
+            value:
+              name: kubeletdnat-prepare
+              image: *image
+              args: [prepare, --kubeconfig=/etc/kubeletdnat/kubeconfig]
+              env: *env
+              resources:
+                requests: {cpu: 10m, memory: 64Mi}
+                limits: {memory: 128Mi}
+              securityContext: *securityContext
+              terminationMessagePolicy: FallbackToLogsOnError
+              volumeMounts: *volumeMounts
           - op: add
             path: /spec/template/spec/volumes/-
             value:

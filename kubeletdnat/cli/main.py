@@ -72,7 +72,8 @@ def _run(invocation: parser.Invocation) -> int:
         config.log_format, logging.DEBUG if config.log_debug else logging.ERROR if is_quiet else logging.INFO
     )
     _warn_of_unknown_variables()
-    if command != "cleanup":
+    # An init container may lack the settings that only the sidecar was given.
+    if command != "cleanup" and (command != "prepare" or config.remote_networks):
         config.check()
     module = lazy_imports.import_for_good(f"kubeletdnat.cli.{command}")
     return int(module.main(config, invocation.target) if command == "doctor" else module.main(config))

@@ -120,12 +120,12 @@ def post(client: Client, label: str, name: str, lease: object, instead_of: Itera
     except ApiError as error:
         if error.status != _NOT_FOUND:
             raise
-        # By an apply, since RBAC can narrow no other way of creating to one name.
+        # By an apply, since RBAC can narrow no other way of creating to one name. Another may just have made it.
         head = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy"}
         client.call(
             "PATCH",
             f"{POLICIES}/{NAMES[KINDS[label]]}",
-            query={"fieldManager": "kubeletdnat"},
+            query={"fieldManager": "kubeletdnat", "force": "true"},
             body={**head, "metadata": {"name": NAMES[KINDS[label]]}, "spec": _SPEC},
             content_type="application/apply-patch+yaml",
         )

@@ -32,6 +32,7 @@ class Recipe:
     # The pod's own, from the platform, and those that the recipe adds.
     labels: dict
     container: dict
+    init_container: dict
     volumes: list
     service: dict
 
@@ -49,14 +50,24 @@ def kamaji(service, plane):
     labels = {"kamaji.clastix.io/name": plane["metadata"]["name"]}
     labels |= deployment["podAdditionalMetadata"]["labels"]
     (container,) = deployment["additionalContainers"]
-    return labels, container, deployment["additionalVolumes"], service
+    return (
+        labels,
+        container,
+        *deployment["additionalInitContainers"],
+        deployment["additionalVolumes"],
+        service,
+    )
 
 
 def k0smotron(service, cluster):
     (patch,) = (entry["patch"] for entry in cluster["spec"]["patches"])
     template = {
         "metadata": {"labels": {"app": "k0smotron", "cluster": cluster["metadata"]["name"]}},
-        "spec": {"containers": [{"name": "controller"}], "volumes": []},
+        "spec": {
+            "containers": [{"name": "controller"}],
+            "initContainers": [{"name": "certs-init"}],
+            "volumes": [],
+        },
     }
     bare = {"apiVersion": "apps/v1", "kind": "StatefulSet", "spec": {"template": template}}
     command = [find("kubectl"), "patch", "--local", "--filename=-", "--output=json"]
@@ -65,7 +76,8 @@ def k0smotron(service, cluster):
     template = json.loads(patched)["spec"]["template"]
     # k0smotron looks for k0s in the first container.
     _, container = template["spec"]["containers"]
-    return template["metadata"]["labels"], container, template["spec"]["volumes"], service
+    _, init_container = template["spec"]["initContainers"]
+    return template["metadata"]["labels"], container, init_container, template["spec"]["volumes"], service
 
 
 def vcluster(values):
@@ -74,7 +86,7 @@ def vcluster(values):
     (container,) = pods["sidecarContainers"]
     template = values["experimental"]["deploy"]["host"]["manifestsTemplate"]
     service = yaml.safe_load(template.replace("{{ .Release.Name }}", "hosted"))
-    return labels, container, pods["persistence"]["addVolumes"], service
+    return labels, container, *pods["initContainers"], pods["persistence"]["addVolumes"], service
 
 
 @cache
@@ -95,7 +107,10 @@ def by_name(entries):
 def comparable(container):
     """All but the settings and the port's number, which differ by platform."""
     same = {key: value for key, value in container.items() if key not in ("env", "envFrom")}
-    return same | {"ports": set(by_name(same["ports"])), "volumeMounts": by_name(same["volumeMounts"])}
+    return same | {
+        "ports": set(by_name(same.get("ports", []))),
+        "volumeMounts": by_name(same["volumeMounts"]),
+    }
 
 
 def test_the_sidecar_is_that_of_the_manifests(recipe):
@@ -104,6 +119,8 @@ def test_the_sidecar_is_that_of_the_manifests(recipe):
     pod = deployment["spec"]["template"]["spec"]
     container = by_name(pod["containers"])["kubeletdnat"]
     assert comparable(recipe.container) == comparable(container)
+    assert [comparable(recipe.init_container)] == [comparable(each) for each in pod["initContainers"]]
+    assert recipe.init_container["env"] == recipe.container["env"]
 
     volumes = by_name(pod["volumes"])
     assert by_name(recipe.volumes) == {name: volumes[name] for name in by_name(container["volumeMounts"])}
@@ -140,7 +157,11 @@ def test_the_pod_and_the_service_pass_a_strict_dry_run(recipe, api):
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"name": recipe.name, "labels": recipe.labels},
-        "spec": {"containers": [recipe.container], "volumes": recipe.volumes},
+        "spec": {
+            "containers": [recipe.container],
+            "initContainers": [recipe.init_container],
+            "volumes": recipe.volumes,
+        },
     }
     dry_run = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
 

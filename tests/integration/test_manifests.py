@@ -110,6 +110,7 @@ def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_nee
         pod = workload["spec"]["template"]["spec"]
         containers = {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
         context = containers["kubeletdnat"]["securityContext"]
+        assert ("kubeletdnat-prepare" in containers) == part.endswith("control-plane"), part
         needed = ["NET_ADMIN", "NET_RAW"] if part == "legacy" else ["NET_ADMIN"]
         assert context["capabilities"] == {"drop": ["ALL"], "add": needed}, part
         assert (context["readOnlyRootFilesystem"], context["allowPrivilegeEscalation"]) == (True, False), part
@@ -118,6 +119,26 @@ def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_nee
         ]
         is_gateway = part in ("vpn/cluster", "gateways/cluster", "legacy")
         assert privileged == (["forwarding"] if is_gateway else []), part
+
+
+@pytest.mark.parametrize("components", [["sidecar"], ["mesh-member"], ["seed", "iptables-legacy"]], ids=str)
+def test_the_pod_is_prepared_after_its_own_init_containers_and_as_the_sidecar_would(tmp_path, components):
+    own = {"containers": [{"name": "a", "image": "a"}], "initContainers": [{"name": "b", "image": "b"}]}
+    head = {"apiVersion": "apps/v1", "kind": "StatefulSet", "spec": {"template": {"spec": own}}}
+    workload = head | {"metadata": {"name": "own", "labels": {"kubeletdnat.io/run": "true"}}}
+    objects = build(manifests.with_workload(tmp_path, workload, {"KUBELETDNAT_MTU": "0"}, *components))
+    pod = of_kind(objects, "StatefulSet")[0]["spec"]["template"]["spec"]
+
+    (sidecar, _), (first, prepare) = pod["containers"], pod["initContainers"]
+    assert (sidecar["name"], first["name"], prepare["args"]) == (
+        "kubeletdnat",
+        "b",
+        ["prepare", *sidecar["args"][1:]],
+    )
+    for field in ("image", "envFrom", "securityContext"):
+        assert prepare[field] == sidecar[field]
+    missing = {each["name"] for each in sidecar["env"] if each not in prepare["env"]}
+    assert missing <= {"KUBELETDNAT_READY_TIMEOUT", "KUBELETDNAT_MEMBER_NAMESPACE"}
 
 
 @pytest.mark.parametrize("part", RIGHTS)

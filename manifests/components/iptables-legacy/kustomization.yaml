@@ -5,3 +5,11 @@ patches:
   - path: patch.yaml
     target:
       labelSelector: kubeletdnat.io/run=true
+  - path: prepare.yaml
+    target:
+      annotationSelector: kubeletdnat.io/prepare=true
+  # That has put it first. See ../sidecar.
+  - target:
+      annotationSelector: kubeletdnat.io/prepare=true
+    patch: |
+      - {op: move, from: /spec/template/spec/initContainers/0, path: /spec/template/spec/initContainers/-}

@@ -7,3 +7,11 @@ patches:
   - path: patch.yaml
     target:
       labelSelector: kubeletdnat.io/run=true
+  - path: prepare.yaml
+    target:
+      labelSelector: kubeletdnat.io/run=true
+  # Last, since the workload's own init containers may dial the seed at any address.
+  - target:
+      labelSelector: kubeletdnat.io/run=true
+    patch: |
+      - {op: move, from: /spec/template/spec/initContainers/0, path: /spec/template/spec/initContainers/-}
