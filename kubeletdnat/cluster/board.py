@@ -120,7 +120,7 @@ def post(client: Client, label: str, name: str, lease: object, instead_of: Itera
     except ApiError as error:
         if error.status != _NOT_FOUND:
             raise
-        # By an apply, since RBAC can narrow no other way of creating to one name. Another may just have made it.
+        # By an apply, since RBAC can narrow no other way of creating to one name.
         head = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy"}
         client.call(
             "PATCH",
