@@ -319,7 +319,12 @@ class Watch(Generic[T]):
     def _check_version(self, session: Session) -> None:
         """A restored etcd goes back in time, and a watch from its future waits without any error."""
         request = replace(self._resource, selector="").request({"limit": 1})
-        current = _read_page(session.fetch(request, self._silence), self._resource, {}).resource_version
+        try:
+            current = _read_page(session.fetch(request, self._silence), self._resource, {}).resource_version
+        except ApiError as error:
+            if error.status is None:
+                raise
+            return  # a server that turns this down may still serve the watch
         # Versions are whole numbers, which compare by their length first.
         if (len(current), current) < (len(self._version), self._version):
             raise StaleVersionError(f"the server has gone back from version {self._version} to {current}")

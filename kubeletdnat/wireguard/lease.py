@@ -126,7 +126,7 @@ class OwnLease:
             self._is_posted = False
         return refusal
 
-    def _put(self, lease: dict[str, Any], keeps_name: bool) -> None:
+    def _put(self, lease: dict[str, Any], keeps_name: bool, *, is_retry: bool = False) -> None:
         """A Lease is named for its address, so the API server gives each address to one member."""
         _, wanted = decode_member(msgspec.json.encode(lease))
         held = watch.list_all(self._client, self._leases, 0).get(wanted.name)
@@ -141,12 +141,15 @@ class OwnLease:
             try:
                 stored = call("POST", self._leases.path, body=lease)
             except ApiError as error:
-                if error.status == _CONFLICT and not keeps_name:
+                if error.status != _CONFLICT or keeps_name:
+                    raise
+                if is_retry:  # by the other kind of member, whose Leases we did not list
                     raise _TakenError(str(error)) from None
-                raise
+                return self._put(lease, keeps_name, is_retry=True)
         self._renewed_as = wanted.announcement
         if not _has_all_of(stored, lease):
             raise ApiError("admission has changed the labels or annotations of our Lease")
+        return None
 
     def _outdated(self, name: str, members: Collection[Member]) -> list[str]:
         """What we posted under another name, and the least recently posted of too many."""
