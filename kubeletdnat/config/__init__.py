@@ -67,7 +67,7 @@ class Config:
         "reconnect a watch that has been silent this long; default: 90s")
     relist_period: float = _flag(
         "--relist-period DURATION", values.period, 3600.0,
-        "list all Nodes afresh about this often, which catches a restored etcd; default: 1h")
+        "list all Nodes afresh about this often; default: 1h")
 
     # Mapping
     role: Role = _flag(
@@ -167,7 +167,7 @@ class Config:
         "where replicas and gateways announce themselves in Leases; default: kube-system")
     member_ttl: float = _flag(
         "--member-ttl DURATION", values.period, 300.0,
-        "how long peers keep a replica or gateway that has stopped renewing its Lease; default: 5m")
+        "how long peers keep a replica or gateway that neither renews its Lease nor is heard; default: 5m")
 
     # What we tell
     metrics_address: tuple[str, int] | None = _flag(

@@ -29,6 +29,8 @@ _NETWORK = """
 for setting in ip_forward conf/all/rp_filter conf/default/rp_filter; do
     echo 0 > /proc/sys/net/ipv4/$setting
 done
+# Or a link-local address would come a second after its link, and wake the product in mid-test.
+echo 0 > /proc/sys/net/ipv6/conf/default/accept_dad
 ip link set lo up
 """
 
