@@ -31,13 +31,17 @@ def _replace_control_plane(failure_policy: str, rig: Rig, _victim: Machine, _ran
         rig.dismiss(replica)
         world.remove(replica)
     for _ in range(3):
-        world.add_replica().start()
-    world.start_api()
-    with _within(_JOINING, "admission"):
+        home = world.add_replica()
+        home.start()
+    # Or the tunnel could come before the first write, for all that we could show.
+    with dropping([home], "eth0", "udp"):
+        world.policy.server.requests.clear()
+        world.start_api()
+        began = time.monotonic()
+        world.wait_known(home, world.gateways)
+        assert not world.policy.server.requests, "the webhooks were reached with no tunnel"
+    with _within(_JOINING, "admission", began):
         eventually(world.policy.trouble, DEADLINE, equals=None)
-    assert "failed calling webhook" in rig.api.process.output(), (
-        "no write met a webhook that was out of reach"
-    )
     rig.admit(*world.replicas)
     world.policy.install("Fail")
 
@@ -186,8 +190,8 @@ def _step_clock_back(rig: Rig, gateway: Machine, random: Random) -> None:
 
 
 @contextmanager
-def _within(seconds: int, what: str) -> Iterator[None]:
-    began = time.monotonic()
+def _within(seconds: int, what: str, began: float = 0) -> Iterator[None]:
+    began = began or time.monotonic()
     yield
     took = time.monotonic() - began
     assert took < seconds, f"{what} took {took:.0f} s, and is promised in {seconds}"
