@@ -18,6 +18,8 @@ Translations = Mapping[Destination, Address]
 REFUSED: Mapping[int, Address] = {4: IPv4Address("127.0.0.1"), 6: IPv6Address("::1")}
 # It goes to the discard port, where nothing listens. The port that was dialled may well have a listener here.
 _CLOSED_PORT = 9
+# The source ports of what this host has dialled. Answers come from lower ones, those of its listeners.
+EPHEMERAL_PORTS = range(32768, 65536)
 
 # The nodes' own addresses, for `Frame.pod_networks`; and whether each has come or gone.
 Nodes = Collection[Address]
@@ -96,7 +98,7 @@ class Frame:
     # Relay these too, but only where a translation matches. The rest is dropped, not rejected,
     # so that a connect which is just ahead of its rule succeeds on a retransmit.
     guarded: tuple[Network, ...] = ()
-    # Clamp the segment size of forwarded TCP to fit this MTU.
+    # Clamp the segment size of TCP that crosses the interface to fit this MTU. Inbound, only if forwarded.
     path_mtu: int = 0
     # Let nothing in by the interface but answers.
     sealed: bool = False
@@ -114,6 +116,7 @@ class Frame:
     is_strict: bool = False
     balancers: tuple[Balancer, ...] = ()  # in either family, whatever `families` has
     refuses: bool = False  # outbound, a translation may be `REFUSED`
+    refused_networks: tuple[Network, ...] = ()  # outbound, where no translation matches
 
     def remap(self, destination: Destination) -> Address | None:
         """Where `remapped` sends a connection, if anywhere."""
@@ -127,6 +130,16 @@ class Frame:
     @property
     def drops_unlisted(self) -> bool:
         return self.inbound and (self.is_strict or bool(self.remapped))
+
+    @property
+    def confines(self) -> bool:
+        """Whether we drop the packets that have escaped translation, and would leave by another way."""
+        return not self.inbound and (self.sealed or bool(self.remapped))
+
+    @property
+    def closed(self) -> tuple[Network, ...]:
+        """Outbound, what this host has dialled in these networks is translated, exempt or refused."""
+        return *(network for network, _ in self.remapped), *self.refused_networks
 
     @property
     def pod_families(self) -> list[int]:

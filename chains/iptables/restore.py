@@ -106,7 +106,11 @@ def describe(edit: Edit, found: Layout) -> Difference:
 
 def _count(chains: Chains, hooks: list[Hook]) -> Counter[Hook]:
     """Rules with their chain. A translation has none, since any chain of the tree may hold it."""
-    listed = [("" if " -j DNAT " in rule else name, rule) for name, lines in chains.items() for rule in lines]
+    listed = [
+        ("" if " -j DNAT " in rule and not name.endswith("-remote") else name, rule)
+        for name, lines in chains.items()
+        for rule in lines
+    ]
     return Counter(listed + hooks)
 
 

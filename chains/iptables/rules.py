@@ -18,7 +18,7 @@ from chains.addresses import (
     spell_network,
 )
 from chains.iptables.save import Chains
-from chains.ruleset import RELAY_MARK, Frame, closed_port, is_refusal
+from chains.ruleset import EPHEMERAL_PORTS, RELAY_MARK, Frame, closed_port, is_refusal
 
 TABLES = ("nat", "mangle")
 BUILT_IN_CHAINS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
@@ -30,6 +30,7 @@ _BRANCH = re.compile(r"-d ([^/ ]+)/([0-9]{1,3}) -j KDNAT-[-0-9a-f]+")
 _OUR_CHAIN = re.compile(r"KDNAT-[0-9a-f]{4}-")
 _MARK = f"{RELAY_MARK:#x}"
 _IS_RELAYED = f"-m connmark --mark {_MARK}/{_MARK}"
+_DIALLED_HERE = f"-p tcp -m tcp --sport {EPHEMERAL_PORTS[0]}:{EPHEMERAL_PORTS[-1]} "
 
 # A rule of ours in a built-in chain: that chain, and the rule.
 Hook = tuple[str, str]
@@ -112,9 +113,13 @@ def fixed_rules(frame: Frame, family: int, table: str) -> Layout:
         return layout
     arriving = f"-i {frame.interface} "
     if table == "mangle":
-        hook("FORWARD", "", "relay", _relay(frame, family) if is_carried or frame.inbound else [])
+        hook("FORWARD", "", "relay", _relay(frame, family) if frame.inbound else [])
+        # Our own SYN limits what the other end sends, and its answer limits what we do.
+        clamp = [_clamp(frame, family)] if frame.path_mtu and is_carried and not frame.inbound else []
+        hook("PREROUTING", arriving, "clamp-in", clamp)
+        hook("POSTROUTING", f"-o {frame.interface} ", "clamp-out", clamp)
         hook("PREROUTING", arriving, "seal", _seal(frame))
-        hook("POSTROUTING", "", "confine", _confine(frame, family))
+        hook("POSTROUTING", "", "confine", _confine(frame, family) if is_carried else [])
     elif frame.inbound:
         hook("PREROUTING", arriving, "translate", _translate(frame, family))
         hook("POSTROUTING", "", "hide", _hide(frame, family))
@@ -199,16 +204,23 @@ def _flows(frame: Frame, family: int) -> list[tuple[str, str]]:
 
 
 def _remote(frame: Frame, family: int) -> list[str]:
-    # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
-    if not (netmaps := _netmaps(frame, family, "-p tcp -m tcp --tcp-flags SYN,ACK SYN ")):
-        return []
-    exempt = [
+    refuse = f"-j DNAT --to-destination {closed_port(family)}"
+    rules = [
+        # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
+        *_netmaps(frame, family, "-p tcp -m tcp --tcp-flags SYN,ACK SYN "),
+        # Any other may hold data for the seed or for the far end, so neither may have it.
+        *(f"{to}{_DIALLED_HERE}{refuse}" for to in _matches("-d", frame.closed, family)),
+    ]
+    routed = [f"{to}-j RETURN" for to in _matches("-d", frame.routed, family)]
+    return [*_exempt(frame, family), f"-j {frame.chain}", *routed, *rules] if rules else []
+
+
+def _exempt(frame: Frame, family: int) -> list[str]:
+    return [
         f"{to}{f'-p tcp -m tcp --dport {port} ' if port else ''}-j RETURN"
         for network, port in frame.exempt
         for to in (_matches("-d", (network,), family) if network else [""])
     ]
-    routed = [f"{to}-j RETURN" for to in _matches("-d", frame.routed, family)]
-    return [*exempt, f"-j {frame.chain}", *routed, *netmaps]
 
 
 def _netmaps(frame: Frame, family: int, match: str) -> list[str]:
@@ -221,17 +233,19 @@ def _netmaps(frame: Frame, family: int, match: str) -> list[str]:
 
 def _confine(frame: Frame, family: int) -> list[str]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
-    remapped = [] if frame.inbound else [each for each in frame.remapped if each.network.version == family]
-    if not remapped:
+    if not frame.confines:
         return []
-    networks, transits = (_matches("-d", side, family) for side in zip(*remapped, strict=True))
-    closing = "-p tcp -m tcp ! --tcp-flags FIN,RST NONE"
+    networks = _matches("-d", tuple(network for network, _ in frame.remapped), family)
+    transits = _matches("-d", tuple(onto for _, onto in frame.remapped), family)
+    drop_invalid = "-m conntrack --ctstate INVALID -j DROP"
     return [
         *(f"{to}! -o {frame.interface} -m conntrack --ctstate DNAT -j DROP" for to in transits),
         "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN",
-        f"! -o {frame.interface} {closing} -m conntrack --ctstate INVALID -j DROP",
         *(f"{to}-o {frame.interface} -j RETURN" for to in _matches("-d", frame.routed, family)),
         *(f"{to}-o {frame.interface} -j DROP" for to in networks),
+        *_exempt(frame, family),
+        *(f"{to}{_DIALLED_HERE}{drop_invalid}" for to in _matches("-d", frame.closed, family)),
+        f"! -o {frame.interface} {_DIALLED_HERE}! --tcp-flags FIN,RST NONE {drop_invalid}",
     ]
 
 
@@ -244,9 +258,12 @@ def _hide(frame: Frame, family: int) -> list[str]:
     return rules
 
 
+def _clamp(frame: Frame, family: int) -> str:
+    return f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
+
+
 def _relay(frame: Frame, family: int) -> list[str]:
-    clamp = f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
-    rules = [f"{side} {frame.interface} {clamp}" for side in ("-i", "-o") if frame.path_mtu]
+    rules = [f"{side} {frame.interface} {_clamp(frame, family)}" for side in ("-i", "-o") if frame.path_mtu]
     if (guarded := _matches("-d", frame.guarded, family)) or frame.drops_unlisted:
         # A stream that began under the gateway before us has no mark.
         rules += ["-m conntrack --ctstate RELATED,ESTABLISHED -j RETURN", f"{_IS_RELAYED} -j RETURN"]

@@ -1,6 +1,7 @@
 """What our table holds for a frame: its maps, its chains and their fixed rules."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from chains.addresses import host_network
 from chains.nftables.objects import Chain, Set
@@ -32,9 +33,10 @@ from chains.nftables.statements import (
     rule,
     unmark,
 )
-from chains.ruleset import RELAY_MARK, Frame, closed_port
+from chains.ruleset import EPHEMERAL_PORTS, RELAY_MARK, Frame, closed_port
 
 TABLE = "kubeletdnat"
+_DIALLED_HERE = ports("tcp", "sport", EPHEMERAL_PORTS)
 
 # Just ahead of iptables' nat table (-100 and 100), as our iptables jump goes ahead of other rules.
 DNAT_PRIORITY = -110
@@ -71,6 +73,8 @@ def chains(frame: Frame) -> list[Chain]:
         Chain("hide", "nat", "postrouting", SNAT_PRIORITY, [*_hide(frame)]),
         Chain("hide-pods", "nat", "postrouting", _LAST_SNAT_PRIORITY, [*_hide_pods(frame)]),
         Chain("relay", "filter", "forward", _FILTER_PRIORITY, [*_relay(frame)]),
+        Chain("clamp-in", "filter", "prerouting", _FILTER_PRIORITY, [*_clamp(frame, "iifname")]),
+        Chain("clamp-out", "filter", "postrouting", _FILTER_PRIORITY, [*_clamp(frame, "oifname")]),
         Chain("confine", "filter", "postrouting", _FILTER_PRIORITY, [*_confine(frame)]),
         Chain("seal", "filter", "prerouting", _FILTER_PRIORITY, [*_seal(frame)]),
     ]
@@ -82,10 +86,7 @@ def _translate(frame: Frame) -> Iterator[Statement]:
         yield rule(interface("iifname", frame.interface, negated=True), RETURN)
         for network in frame.guarded + frame.relayed:
             yield rule(address("daddr", network), mark(RELAY_MARK))
-    for to, number in frame.exempt:
-        yield rule(
-            *[address("daddr", to)] if to else [], *[port("tcp", "dport", number)] if number else [], RETURN
-        )
+    yield from _exempt(frame)
     for n in frame.families:
         yield rule(dnat_by_map(n, map_name(n), with_port=not frame.inbound))
         if frame.refuses:
@@ -99,6 +100,17 @@ def _translate(frame: Frame) -> Iterator[Statement]:
         # A lookup that matches ends the chain, so only strays get here.
         for network in frame.guarded:
             yield rule(address("daddr", network), unmark(RELAY_MARK))
+        return
+    # Any other packet may hold data for the seed or for the far end, so neither may have it.
+    for network in frame.closed:
+        yield rule(address("daddr", network), _DIALLED_HERE, dnat_to(closed_port(network.version)))
+
+
+def _exempt(frame: Frame) -> Iterator[Statement]:
+    for to, number in frame.exempt:
+        yield rule(
+            *[address("daddr", to)] if to else [], *[port("tcp", "dport", number)] if number else [], RETURN
+        )
 
 
 def _flows(frame: Frame) -> Iterator[Statement]:
@@ -130,7 +142,7 @@ def _hide_pods(frame: Frame) -> Iterator[Statement]:
 
 def _relay(frame: Frame) -> Iterator[Statement]:
     arriving, leaving = interface("iifname", frame.interface), interface("oifname", frame.interface)
-    if frame.path_mtu:
+    if frame.path_mtu and frame.inbound:
         for n in frame.families:
             yield rule(family(n), arriving, clamp_mss(frame.mss(n)))
             yield rule(family(n), leaving, clamp_mss(frame.mss(n)))
@@ -147,22 +159,32 @@ def _relay(frame: Frame) -> Iterator[Statement]:
             yield rule(arriving, DROP)
 
 
+def _clamp(frame: Frame, side: Literal["iifname", "oifname"]) -> Iterator[Statement]:
+    """Our own SYN limits what the other end sends, and its answer limits what we do."""
+    if frame.path_mtu and not frame.inbound:
+        for n in frame.families:
+            yield rule(family(n), interface(side, frame.interface), clamp_mss(frame.mss(n)))
+
+
 def _confine(frame: Frame) -> Iterator[Statement]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
-    if frame.remapped and not frame.inbound:
-        for _, onto in frame.remapped:
-            yield rule(
-                address("daddr", onto), interface("oifname", frame.interface, negated=True), TRANSLATED, DROP
-            )
-        yield rule(ESTABLISHED, RETURN)
-        yield rule(TRANSLATED, RETURN)
-        # Such a packet is never mapped, so it would go to whatever has its address in the seed.
-        # Invalid data must pass: it is that of a stream with the seed, of which conntrack has lost track.
-        yield rule(interface("oifname", frame.interface, negated=True), CLOSING, INVALID, DROP)
-        for network in frame.routed:
-            yield rule(address("daddr", network), interface("oifname", frame.interface), RETURN)
-        for network, _ in frame.remapped:
-            yield rule(address("daddr", network), interface("oifname", frame.interface), DROP)
+    if not frame.confines:
+        return
+    outside = interface("oifname", frame.interface, negated=True)
+    for _, onto in frame.remapped:
+        yield rule(address("daddr", onto), outside, TRANSLATED, DROP)
+    yield rule(ESTABLISHED, RETURN)
+    yield rule(TRANSLATED, RETURN)
+    for network in frame.routed:
+        yield rule(address("daddr", network), interface("oifname", frame.interface), RETURN)
+    for network, _ in frame.remapped:
+        yield rule(address("daddr", network), interface("oifname", frame.interface), DROP)
+    # An invalid packet is never translated, so it would go to whatever has its address in the seed.
+    yield from _exempt(frame)
+    for network in frame.closed:
+        yield rule(address("daddr", network), _DIALLED_HERE, INVALID, DROP)
+    # Elsewhere data must pass: it may be that of a stream with the seed, of which conntrack has lost track.
+    yield rule(outside, _DIALLED_HERE, CLOSING, INVALID, DROP)
 
 
 def _seal(frame: Frame) -> Iterator[Statement]:

@@ -131,7 +131,7 @@ class Config:
         "the VPN's server, which no route, and no rule for that port, may capture")
     path_mtu: int | None = _flag(
         "--path-mtu BYTES", values.mtu, None,
-        "clamp forwarded TCP to fit this MTU, or 0 for never; default: 1280 on the gateway, else 0")
+        "clamp TCP to fit this MTU, or 0 for never; default: 1280 on a gateway or with --wireguard, else 0")
     seal: bool = _flag(
         "--seal", values.boolean, False,
         "let nothing into a control plane by the tunnel but answers; always so with --wireguard")

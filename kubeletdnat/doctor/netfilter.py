@@ -11,7 +11,7 @@ from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sk
 _PURPOSES = {
     "flow": re.compile(r"^chain flows\b|KDNAT-\w+-(hide-)?flows\b| fully-random$"),
     "masquerade": re.compile(r"^chain hide(-pods)?:|^set nodes[46]:|KDNAT-\w+-(hide|nodes)\b|-j MASQUERADE$"),
-    "filter": re.compile(r"^chain (relay|seal|confine):|KDNAT-\w+-(relay|seal|confine)\b"),
+    "filter": re.compile(r"^chain (relay|seal|confine|clamp-\w+):|KDNAT-\w+-(relay|seal|confine|clamp)\b"),
     "prefix": re.compile(r" prefix to | -j NETMAP "),
     "exemption": re.compile(r"^chain translate: (?!iifname).* return$|^-A KDNAT-\w+-remote .* -j RETURN$"),
 }

@@ -30,6 +30,7 @@ _NO_DUPLICATE_DETECTION = 2
 
 _ROUTE = struct.Struct("=BB2xBBBBI")  # family, prefix length, table, protocol, scope, type and flags
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_PREFSRC, _RTA_MULTIPATH = 1, 4, 5, 6, 7, 9
+_RTA_METRICS, _RTAX_MTU = 8, 2
 _HOP = struct.Struct("=H2xi")  # length and link
 _MAIN_TABLE, _UNICAST, _UNREACHABLE, _CLONED = 254, 1, 7, 0x200
 _SCOPE_UNIVERSE, _SCOPE_LINK, _ANY_SCOPE = 0, 253, 255
@@ -211,6 +212,7 @@ def _route(network: Network, message: bytes) -> Route:
         metric=_number(found.get(_RTA_PRIORITY)),
         protocol=protocol,
         gateways=tuple(ip_address(gateway) for gateway in gateways if gateway),
+        mtu=0 if network.prefixlen else _number(decode(found.get(_RTA_METRICS, b"")).get(_RTAX_MTU)),
     )
 
 

@@ -85,7 +85,7 @@ def read(netlink: Netlink, question: Question) -> tuple[LocalNetwork, set[Route]
     local = LocalNetwork(tunnel, tuple(foreign), ipv6_is_off=_why_ipv6_is_off(interface))
     best = min(local.defaults, key=lambda route: (route.network.version, route.metric), default=None)
     if best and best.link and (underlay := netlink.link(best.link)) and underlay != tunnel:
-        local = local._replace(underlay_mtu=underlay.mtu)
+        local = local._replace(underlay_mtu=min(best.mtu or underlay.mtu, underlay.mtu))
     if is_about_the_pod:
         prefixes: dict[tuple[int, int], set[int]] = defaultdict(set)
         for family in {net.version for net in networks} - {route.network.version for route in local.defaults}:

@@ -7,6 +7,7 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
 from typing import NamedTuple
 
 from chains.addresses import Destination
@@ -14,7 +15,7 @@ from chains.netlink import NetlinkRefusalError, Socket, decode
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
-_ESTABLISHED = 1 << 1
+_ESTABLISHED, _LISTENING = 1 << 1, 1 << 10
 _CLOSED = errno.ENOENT, errno.ESTALE
 _REQUEST = struct.Struct("=BBBxI48s")  # family, protocol, extensions, states and the socket's identity
 _IDENTITY = slice(4, 52)  # in a reply
@@ -37,9 +38,20 @@ class Stream(NamedTuple):
 
 def streams() -> Iterator[Stream]:
     """The established ones, whichever container of the pod has them, if the kernel will tell."""
+    return _sockets(_ESTABLISHED)
+
+
+def dialled() -> Iterator[Stream]:
+    """Those that were opened from here, and not accepted."""
+    least, most = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    served = {listener.near.port for listener in _sockets(_LISTENING)}
+    return (each for each in streams() if least <= each.near.port <= most and each.near.port not in served)
+
+
+def _sockets(states: int) -> Iterator[Stream]:
     with contextlib.suppress(OSError, NetlinkRefusalError), Socket(_NETLINK_SOCK_DIAG) as channel:
         for family in (socket.AF_INET, socket.AF_INET6):
-            for reply in channel.dump("list sockets", _LIST, _request(family)):
+            for reply in channel.dump("list sockets", _LIST, _request(family, states=states)):
                 identity = reply[_IDENTITY]
                 near_port, far_port, near, far = _ENDS.unpack_from(identity)
                 ends = _end(family, near, near_port), _end(family, far, far_port)
@@ -50,7 +62,7 @@ def open_connections() -> Iterator[tuple[Destination, Destination]]:
     return ((stream.near, stream.far) for stream in streams())
 
 
-def reset(doomed: Iterable[Stream]) -> None:
+def reset(doomed: Iterable[Stream], what: str = "the connections of a moved address") -> None:
     """For those that would only hang. A failure holds up nothing."""
     if not (names := [stream.name for stream in doomed]):
         return
@@ -58,12 +70,10 @@ def reset(doomed: Iterable[Stream]) -> None:
         with Socket(_NETLINK_SOCK_DIAG) as channel:
             count = channel.change("destroy a socket", _DESTROY, 0, names, _CLOSED)
     except (OSError, NetlinkRefusalError) as error:
-        log.warning(
-            "cannot reset the connections of a moved address", extra={"fields": {"error": str(error)}}
-        )
+        log.warning(f"cannot reset {what}", extra={"fields": {"error": str(error)}})
     else:
         if count:
-            log.info("reset the connections of a moved address", extra={"fields": {"count": count}})
+            log.info(f"reset {what}", extra={"fields": {"count": count}})
 
 
 def _activity(reply: bytes) -> tuple[bool, int]:
@@ -72,8 +82,8 @@ def _activity(reply: bytes) -> tuple[bool, int]:
     return bool(sent_ago < _RECENT_MILLISECONDS and (sent_ago < received_ago or not received)), segments
 
 
-def _request(family: int, identity: bytes = b"") -> bytes:
-    return _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, _ESTABLISHED, identity)
+def _request(family: int, identity: bytes = b"", states: int = _ESTABLISHED) -> bytes:
+    return _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, states, identity)
 
 
 def _end(family: int, packed: bytes, port: int) -> Destination:

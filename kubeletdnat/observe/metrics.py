@@ -27,7 +27,9 @@ from kubeletdnat.wireguard import wg
 # Dashboards made for Kubermatic's controller select by this.
 _CONTROLLER = "kkp-kubeletdnat-controller"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-_WRITING = tuple(step for step in Step if step not in (Step.DRIFT_CHECK, Step.FLOWS, Step.CONNTRACK))
+_WRITING = tuple(
+    step for step in Step if step not in (Step.DRIFT_CHECK, Step.FLOWS, Step.CONNTRACK, Step.STREAMS)
+)
 _REPAIRING = tuple(step for step in _WRITING if step != Step.NODE_ROUTES)
 _FAILING = (*Step, "list", "watch", "announce", "events")
 _NOT_REACHED = tuple(verdict for verdict in Verdict if verdict != Verdict.REACHED)

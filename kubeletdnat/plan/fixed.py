@@ -2,18 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 
-from chains.addresses import Destination, host_network, is_within
+from chains.addresses import Destination, Network, host_network, is_within
 from chains.ruleset import Balancer, Exemption, Frame, Remap
 from kubeletdnat.config import Config
 
 # Every IPv6 path carries this much, and nearly every tunnel.
 _SAFE_MTU = 1280
+# What WireGuard adds over IPv6, which any peer may use. Before that it pads a packet to whole blocks.
+WIREGUARD_OVERHEAD, _WIREGUARD_BLOCK = 80, 16
 # These stand for flows to a balancer, and never leave this host. They lie above the usual ephemeral ports.
 _FLOW_PORTS, _FLOWS_PER_BALANCER = range(61000, 65096), 1024
 MOST_BALANCERS = len(_FLOW_PORTS) // _FLOWS_PER_BALANCER
 
 
-def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[Destination] = ()) -> Frame:
+def frame(
+    config: Config,
+    api: Iterable[Destination] = (),
+    balancers: Sequence[Destination] = (),
+    refused_networks: tuple[Network, ...] = (),
+) -> Frame:
     """`api` is where we reach the API server."""
     role = config.role
     remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
@@ -37,7 +44,7 @@ def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[D
         pod_networks=pods,
         relayed=config.routes + (config.cluster_cidrs if config.wireguard else ()) if role.relays else (),
         guarded=config.access_networks if role.relays else (),
-        path_mtu=(_SAFE_MTU if role.relays else 0) if config.path_mtu is None else config.path_mtu,
+        path_mtu=_mtu_inside(config),
         sealed=role.dials and (config.wireguard or config.seal),
         # WireGuard itself lets no other family in.
         seals_other_family=role.dials and config.seal and not config.wireguard,
@@ -45,13 +52,23 @@ def frame(config: Config, api: Iterable[Destination] = (), balancers: Sequence[D
         remapped=tuple(each if role.dials else Remap(each.to, each.network) for each in remote),
         exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if role.dials and remote else (),
         refuses=config.refuses,
-        routed=tuple(dict.fromkeys(routed)),
+        routed=tuple(each for each in dict.fromkeys(routed) if each not in refused_networks),
+        refused_networks=refused_networks,
         is_strict=role.relays and config.wireguard,
         balancers=tuple(
             Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)
             for n, end in enumerate(balancers)
         ),
     )
+
+
+def _mtu_inside(config: Config) -> int:
+    """Of the tunnel, for the clamp. Whoever gives --mtu knows the path between the peers."""
+    clamps_unasked = config.role.relays or (config.wireguard and not config.mtu)
+    path = (_SAFE_MTU if clamps_unasked else 0) if config.path_mtu is None else config.path_mtu
+    if path and config.wireguard:
+        return (path - WIREGUARD_OVERHEAD) // _WIREGUARD_BLOCK * _WIREGUARD_BLOCK
+    return path
 
 
 def sysctls(config: Config) -> tuple[str, ...]:

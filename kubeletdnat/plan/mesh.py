@@ -10,6 +10,7 @@ from kubeletdnat.plan import doubts, gateways, topology, unreached
 from kubeletdnat.plan.claims import Claim, Claims, Rank
 from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.far_end import FarEnd
+from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
 from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse, Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.prefixes import PrefixClaims
@@ -17,7 +18,6 @@ from kubeletdnat.plan.problems import Problem, Reason
 from kubeletdnat.plan.topology import GATEWAY_PREFIX, PREFIXES, Candidate, Peer
 from kubeletdnat.plan.translations import TranslationTable, Withheld
 
-_OVERHEAD = 80
 _USUAL_MTU, _LEAST_IPV6_MTU = 1420, 1280
 
 
@@ -105,7 +105,7 @@ class Mesh:
 
     def link(self, underlay_mtu: int) -> MeshLink:
         # Jumbo frames would have to be on every path, and we see only our first hop.
-        mtu = min(_USUAL_MTU, underlay_mtu - _OVERHEAD) if underlay_mtu else _USUAL_MTU
+        mtu = min(_USUAL_MTU, underlay_mtu - WIREGUARD_OVERHEAD) if underlay_mtu else _USUAL_MTU
         least = _LEAST_IPV6_MTU if 6 in self._config.families else 0
         return MeshLink(self._own_addresses, self._config.mtu or max(mtu, least))
 

@@ -23,6 +23,7 @@ class Route(NamedTuple):
     metric: int
     protocol: int
     gateways: tuple[Address, ...] = ()
+    mtu: int = 0  # of a default route that has its own
 
 
 class LocalNetwork(NamedTuple):
@@ -33,7 +34,7 @@ class LocalNetwork(NamedTuple):
     prefixes: Mapping[tuple[int, int], Set[int]] = {}
     addresses: tuple[Address, ...] = ()  # our own, outside the tunnel
     name_servers: tuple[Address, ...] = ()
-    underlay_mtu: int = 0  # of the best default route's link, unless that is the tunnel
+    underlay_mtu: int = 0  # of the best default route or its link, unless that is the tunnel
     ipv6_is_off: str = ""  # why, if so
 
     @property

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from chains.addresses import Address, Destination
+from chains.addresses import Address, Destination, Network
 from chains.ruleset import merge
 from kubeletdnat.cluster.member import Report
 from kubeletdnat.cluster.node import Node
@@ -46,12 +46,12 @@ class Planner:
         if mesh:
             peers, addresses = mesh.apply(affected, observations)
             merge(changes, mesh.withhold(affected))
-        inputs = self._frame_inputs()
-        if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
-            self._frame = frame
         # A `--route` gives way to a peer's endpoint, so it depends on the peers too.
         is_rerouted = routed_for != self._route_inputs() or bool(peers and self._config.routes)
         node_routes = self._reroute() if is_rerouted else self._unrouted.apply(changes)
+        inputs = self._frame_inputs()
+        if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
+            self._frame = frame
 
         return Desired(
             frame=self._frame,
@@ -79,8 +79,8 @@ class Planner:
             why_unreached=mesh.why_unreached if mesh else None,
         )
 
-    def _frame_inputs(self) -> tuple[frozenset[Destination], tuple[Destination, ...]]:
-        return self._api.endpoints, self._mesh.balancers if self._mesh else ()
+    def _frame_inputs(self) -> tuple[frozenset[Destination], tuple[Destination, ...], tuple[Network, ...]]:
+        return self._api.endpoints, self._mesh.balancers if self._mesh else (), self._routing.closed
 
     def _route_inputs(self) -> tuple[ApiServer, LocalNetwork | None, bool]:
         return self._api, self._network, bool(self._mesh and self._mesh.gateways.in_use)

@@ -27,6 +27,8 @@ class Routing(NamedTuple):
     # The networks that get none, and why.
     conflicts: Mapping[Network, str] = {}
     unusable: Mapping[Network, str] = {}
+    # Those of them that only a peer's endpoint keeps out of the tunnel. The seed must not answer for them.
+    closed: tuple[Network, ...] = ()
 
     @property
     def refusals(self) -> tuple[str, ...]:
@@ -69,17 +71,19 @@ def routing(
     _, networks, _, remote = question(config)
     networks += config.tunnel_networks if networks and has_gateway else ()  # for our checks of it
     lifelines = {end.address: "a tunnel endpoint" for end in config.tunnel_endpoints}
+    lifelines |= {end.address: "the API server" for end in api}
+    endpoints = {}
     # Only `--route` gives way to a peer. Otherwise one node could cut off all the others.
     for peer in sorted(peers, key=lambda peer: peer.name) if config.routes else ():
         if endpoint := peer.endpoint or peer.balancer:
-            lifelines[endpoint.address] = f"the endpoint of {peer.name}"
-    lifelines |= {end.address: "the API server" for end in api}
-    conflicts = {
-        network: f"a route to {network} would capture {what} at {address}"
-        for network in networks
-        for address, what in (*_needs_of_the_pod(network, config, local), *lifelines.items())
-        if address in network
-    }
+            endpoints[endpoint.address] = f"the endpoint of {peer.name}"
+    conflicts, closed = {}, []
+    for network in networks:
+        needs = _captures(network, (*_needs_of_the_pod(network, config, local), *lifelines.items()))
+        if conflict := needs or _captures(network, endpoints.items()):
+            conflicts[network] = conflict
+            if config.role.dials and network in config.routes and not needs:
+                closed.append(network)
     for network, transit in remote:
         if overlap := _local_overlap(transit, local):
             conflicts[transit] = f"the transit network {transit} overlaps the local network {overlap}"
@@ -99,7 +103,13 @@ def routing(
         for net, _ in remote
         if not (net.version in defaults or local.covers(net.network_address, net.prefixlen))
     ]
-    return Routing((*guards, *into_tunnel(accepted + unrouted, local)), conflicts, unusable)
+    return Routing((*guards, *into_tunnel(accepted + unrouted, local)), conflicts, unusable, tuple(closed))
+
+
+def _captures(network: Network, needs: Iterable[tuple[Address, str]]) -> str:
+    """Names the last of them that lies in the network, if any does."""
+    inside = [f"{what} at {address}" for address, what in needs if address in network]
+    return f"a route to {network} would capture {inside[-1]}" if inside else ""
 
 
 def _local_overlap(transit: Network, local: LocalNetwork) -> Network | None:

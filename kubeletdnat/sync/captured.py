@@ -1,17 +1,21 @@
 """The pod's open connections that our routes or remote networks lead, or will lead, into the tunnel."""
 
 import logging
+import time
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 from chains.addresses import Destination
 from chains.conntrack import Conntrack
 from kubeletdnat.host import sockets
+from kubeletdnat.host.sockets import Stream
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.network import LocalNetwork
+from kubeletdnat.sync.outcomes import Outcome, Scope
 
 _MOST_NAMED = 100
+# The kernel forgets what it masqueraded as an interface a little after it says that the interface is down.
+_SECOND_LOOK = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -28,30 +32,45 @@ def by_routes(desired: Desired, network: LocalNetwork) -> list[str]:
     return list(islice(found, _MOST_NAMED))
 
 
+def warn_of_routes(desired: Desired, network: LocalNetwork) -> None:
+    if connections := by_routes(desired, network):
+        log.warning("a route captures open connections", extra={"fields": {"connections": connections}})
+
+
 def by_remote_networks(desired: Desired) -> list[Destination]:
-    """Where these lead. They live on, but the next dial goes to the hosted cluster."""
+    return _destinations(_unmapped(desired))
+
+
+def reset_unmapped(desired: Desired, scope: Scope) -> Outcome:
+    """The rules reset such a stream when it next sends, but one that only waits would hang."""
+    if streams := _unmapped(desired):
+        fields = {
+            "destinations": list(map(str, _destinations(streams))),
+            "next": "they are dialled again in the hosted cluster, which is right for its Services and pods; "
+            "only what the seed itself serves, such as a database, should be kept local",
+        }
+        log.warning("a remote network captures open connections", extra={"fields": fields})
+        sockets.reset(streams, "the connections that were not mapped")
+    return Outcome(poll_at=time.monotonic() + _SECOND_LOOK) if scope == Scope.PATH else Outcome()
+
+
+def _unmapped(desired: Desired) -> list[Stream]:
+    """To a remote network: dialled before our rules, or forgotten by conntrack since."""
     frame = desired.frame
     if frame.inbound or not frame.remapped:
         return []
-    least, most = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    dialled = {
-        far: near
-        for near, far in sockets.open_connections()
-        if least <= near.port <= most and far not in desired.translations and frame.remap(far)
-    }
+    remote = (
+        one for one in sockets.dialled() if one.far not in desired.translations and frame.remap(one.far)
+    )
     with closing(Conntrack()) as conntrack:
-        tracked = (
-            (far, conntrack.look_up(dialled[far], far)) for far in sorted(dialled, key=Destination.sort_key)
-        )
-        untranslated = (far for far, entry in tracked if not entry or entry.sent_to == far)
-        return list(islice(untranslated, _MOST_NAMED))
+        return [stream for stream in remote if not _is_translated(stream, conntrack)]
 
 
-def warn(desired: Desired, network: LocalNetwork) -> None:
-    if connections := by_routes(desired, network):
-        log.warning("a route captures open connections", extra={"fields": {"connections": connections}})
-    if destinations := list(map(str, by_remote_networks(desired))):
-        fields = {"destinations": destinations, "remedy": "name those that are the seed's in --keep-local"}
-        log.warning(
-            "a remote network captures open connections when they are next dialled", extra={"fields": fields}
-        )
+def _is_translated(stream: Stream, conntrack: Conntrack) -> bool:
+    """Conntrack takes a stream for the seed's own if the first packet that it sees comes from there."""
+    entry = conntrack.look_up(stream.near, stream.far)
+    return entry is not None and entry.dialled == stream.far != entry.sent_to
+
+
+def _destinations(streams: list[Stream]) -> list[Destination]:
+    return sorted({stream.far for stream in streams}, key=Destination.sort_key)[:_MOST_NAMED]

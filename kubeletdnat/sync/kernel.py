@@ -15,6 +15,7 @@ from kubeletdnat.host.events import NetworkEvents
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan import fixed
 from kubeletdnat.plan.desired import Delta, Desired, MeshLink
+from kubeletdnat.sync import captured
 from kubeletdnat.sync.conntrack import Sweeper
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.routes import Routes
@@ -59,6 +60,7 @@ class Kernel:
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
                 (Step.CONNTRACK, self._sweeper.sweep, True),
+                (Step.STREAMS, captured.reset_unmapped, frame.remapped and not frame.inbound),
             )
             if applies
         }
@@ -75,7 +77,10 @@ class Kernel:
         """What must not wait for the first list of Nodes."""
         has_remote = desired.frame.remapped and not desired.frame.inbound
         routes = self.routes.write(desired, Scope.KERNEL) if has_remote else self.routes.drop_stale(desired)
-        return {Step.ROUTES: routes, Step.RULES: self._rules.write_frame(desired)}
+        rules = self._rules.write_frame(desired)
+        if rules.wrote:
+            captured.reset_unmapped(desired, Scope.KERNEL)
+        return {Step.ROUTES: routes, Step.RULES: rules}
 
     def watch(self) -> list[int]:
         """Descriptors that turn readable when the network changes and, if it says so, when rules do."""

@@ -22,6 +22,7 @@ class Step(StrEnum):
     FORWARDING = "forwarding"
     LEFTOVERS = "leftovers"
     CONNTRACK = "conntrack"
+    STREAMS = "streams"
 
 
 class Scope(IntEnum):
@@ -69,9 +70,14 @@ class Trigger(Enum):
 _NETWORK = dict.fromkeys((Step.LINK, Step.ROUTES, Step.FORWARDING), Scope.KERNEL)
 
 FOLLOWS: Mapping[Trigger | tuple[Step, Result], Mapping[Step, Scope]] = {
-    Trigger.NETWORK_CHANGED: _NETWORK,
+    Trigger.NETWORK_CHANGED: {**_NETWORK, Step.STREAMS: Scope.PATH},
     Trigger.RULES_COMMITTED: {Step.DRIFT_CHECK: Scope.CHANGES},
-    Trigger.RESYNC: {**_NETWORK, Step.DRIFT_CHECK: Scope.CHANGES, Step.PEERS: Scope.KERNEL},
+    Trigger.RESYNC: {
+        **_NETWORK,
+        Step.DRIFT_CHECK: Scope.CHANGES,
+        Step.PEERS: Scope.KERNEL,
+        Step.STREAMS: Scope.KERNEL,
+    },
     Trigger.FULL_READ: {Step.RULES: Scope.KERNEL, Step.LEFTOVERS: Scope.KERNEL},
     (Step.LINK, Result.WROTE): {Step.ROUTES: Scope.KERNEL, Step.PEERS: Scope.KERNEL},
     (Step.ROUTES, Result.UNCHANGED): {Step.NODE_ROUTES: Scope.CHANGES},
@@ -81,7 +87,11 @@ FOLLOWS: Mapping[Trigger | tuple[Step, Result], Mapping[Step, Scope]] = {
     (Step.RULES, Result.WROTE): {Step.CONNTRACK: Scope.CHANGES},
     # Whoever changed our rules may have been another of us, on another backend.
     (Step.RULES, Result.REPLACED): {Step.LEFTOVERS: Scope.KERNEL, Step.CONNTRACK: Scope.KERNEL},
-    (Step.RULES, Result.RESTORED): {Step.LEFTOVERS: Scope.KERNEL, Step.CONNTRACK: Scope.PATH},
+    (Step.RULES, Result.RESTORED): {
+        Step.LEFTOVERS: Scope.KERNEL,
+        Step.CONNTRACK: Scope.PATH,
+        Step.STREAMS: Scope.KERNEL,
+    },
     # A write that seemed to fail may have committed, and then we never see what it mended.
     (Step.RULES, Result.FAILED): {Step.LEFTOVERS: Scope.KERNEL, Step.CONNTRACK: Scope.PATH},
     (Step.PEERS, Result.WROTE): {Step.FLOWS: Scope.CHANGES},

@@ -47,7 +47,7 @@ class Routes:
         before, self._circumstances = self._circumstances, (self.network.tunnel, desired.routing)
         diff = RouteDiff.between(self._to_networks, desired.routing.routes)
         if diff.add or before is None:
-            captured.warn(desired, self.network)
+            captured.warn_of_routes(desired, self.network)
         return self._apply(diff)._replace(is_repair=before == self._circumstances)
 
     def write_to_nodes(self, desired: Desired, _: object) -> Outcome:

@@ -11,7 +11,7 @@ _RETRY_ON_REQUEST = 0.25
 # Before our first rules, these would let packets in unfiltered.
 _NEED_RULES_ONCE = (Step.PEERS, Step.FORWARDING)
 # While ours are in doubt, another backend's may be all that translates, and a flow would stay untranslated.
-_NEED_RULES_NOW = (Step.FLOWS, Step.LEFTOVERS, Step.CONNTRACK)
+_NEED_RULES_NOW = (Step.FLOWS, Step.LEFTOVERS, Step.CONNTRACK, Step.STREAMS)
 
 
 class Schedule:

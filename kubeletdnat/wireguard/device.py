@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from chains.addresses import Address
+from chains.conntrack import Conntrack
 from chains.errors import KernelError
 from kubeletdnat.config import Config
 from kubeletdnat.host import sockets
@@ -45,6 +46,12 @@ def ensure_key(config: Config, netlink: Netlink) -> KeyPair:
 
 def _ours(netlink: Netlink) -> list[Link]:
     return [link for link in netlink.links() if link.alias == ALIAS]
+
+
+def _source(stream: sockets.Stream, conntrack: Conntrack) -> Address:
+    """As the other end sees it."""
+    tracked = conntrack.look_up(stream.near, stream.far)
+    return (tracked.sent_from if tracked and tracked.dialled == stream.far else stream.near).address
 
 
 def remove_all(netlink: Netlink) -> list[str]:
@@ -140,7 +147,9 @@ class Device:
         return repairs
 
     def _give_up(self, link: Link, address: Address) -> None:
-        sockets.reset(stream for stream in sockets.streams() if stream.near.address == address)
+        """Most of its streams are masqueraded, and conntrack knows which only until the address goes."""
+        with contextlib.closing(Conntrack()) as conntrack:
+            sockets.reset(each for each in sockets.streams() if _source(each, conntrack) == address)
         self._netlink.delete_address(link, address)
 
     def _show(self, link: Link) -> wg.Dump:

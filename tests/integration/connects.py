@@ -1,4 +1,4 @@
-"""A connect that is left waiting while something is mended."""
+"""Connections that are left waiting while something is mended."""
 
 import select
 import socket
@@ -17,3 +17,10 @@ def who_answers(connection, timeout):
     assert select.select([], [connection], [], timeout)[1], "it still hangs"
     with Stream(connection) as stream:
         return stream.answer.name
+
+
+def is_reset(stream):
+    """Sends nothing, like a client that follows a log."""
+    if select.select([stream.socket], [], [], 10)[0]:
+        return stream.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+    return False

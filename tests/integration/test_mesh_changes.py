@@ -1,21 +1,12 @@
 """Members that leave, return or move, and commands that are refused."""
 
-import select
-import socket
-
 import pytest
 
+from tests.integration.connects import is_reset
 from tests.lab import consistently, eventually
 from tests.lab.mesh import INTERFACE, KEY, PATIENCE, Mesh, made_up_key
 
 REASSIGN = ("--on-clash", "reassign")
-
-
-def is_reset(stream):
-    """Sends nothing, like a client that follows a log."""
-    if select.select([stream.socket], [], [], 10)[0]:
-        return stream.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
-    return False
 
 
 def test_a_reconcile_that_is_refused_leaves_no_key_lease_or_annotation(mesh, api):

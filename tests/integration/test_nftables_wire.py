@@ -45,7 +45,7 @@ FRAMES = {
         ),
     ),
     "control plane": PLAIN,
-    "control plane that refuses": replace(DUAL, refuses=True),
+    "control plane that refuses": replace(DUAL, refuses=True, refused_networks=V4 + V6),
     "sealed control plane": replace(DUAL, sealed=True, path_mtu=1400),
     "gateway": replace(DUAL, inbound=True, masquerade=False, guarded=V4 + V6, relayed=V4, path_mtu=1280),
     "node": replace(DUAL, inbound=True, keep_sources=V4 + V6, pod_networks=V4 + V6),

@@ -6,10 +6,11 @@ import socket
 
 import pytest
 
-from tests.integration.connects import begin_connect, who_answers
+from tests.integration.connects import begin_connect, is_reset, who_answers
 from tests.integration.files import from_file
-from tests.lab import ACCESS_V4, Topology, eventually, manifests, node
+from tests.lab import ACCESS_V4, ACCESS_V6, Topology, eventually, manifests, node
 from tests.lab.addresses import API_SERVER, POD, TUNNEL_GATEWAY
+from tests.lab.capture import Capture
 from tests.lab.listeners import Stream
 from tests.lab.openvpn import OpenVpnHub
 from tests.lab.release import NEW, OLD
@@ -92,13 +93,13 @@ def test_in_ipv6_too_what_is_kept_local_stays_and_nothing_else_leaks(topology, d
     assert not is_green(pod, f"[{WEBHOOK6}]:443", *more)
 
 
-def test_udp_and_callers_and_open_streams_are_left_alone(lab, topology, pod, backend):
+def test_udp_and_callers_and_streams_that_are_kept_local_are_left_alone(lab, topology, pod, backend):
     with (
         pod.socket() as server,
         topology.seed.socket() as caller,
         topology.seed.socket(socket.AF_INET, socket.SOCK_DGRAM) as collector,
         pod.socket(socket.AF_INET, socket.SOCK_DGRAM) as reporter,
-        pod.stream(DATABASE, 5432) as database,
+        pod.stream(DATABASE, 2379) as database,
     ):
         server.bind(("10.244.3.7", 6443))
         server.listen()
@@ -119,9 +120,10 @@ def test_udp_and_callers_and_open_streams_are_left_alone(lab, topology, pod, bac
     assert (topology.seed.ask("10.244.3.7", 8090), pod.ask(TWIN, 443)) == ("pod", "hosted")
 
 
-def test_an_open_connection_that_would_be_captured_is_named(topology, pod):
-    with pod.stream(DATABASE, 5432), pod.stream(WEBHOOK, 2379):
+def test_a_connection_from_before_our_rules_is_reset_and_named(topology, pod):
+    with pod.stream(DATABASE, 5432) as early, pod.stream(WEBHOOK, 2379) as etcd:
         said = pod.kubeletdnat("reconcile", *from_file(pod), *REMOTE).stderr
+        assert (is_reset(early), etcd.echoes(), "--keep-local" in said) == (True, True, False)
         (warning,) = (record for record in map(json.loads, said.splitlines()) if "captures" in record["msg"])
         assert warning["destinations"] == [f"{DATABASE}:5432"]
         reconcile(topology, *REMOTE)
@@ -315,15 +317,95 @@ def test_a_stream_with_the_seed_that_conntrack_will_not_pick_up_outlives_our_sta
         assert local.echoes()
 
 
-def test_a_stream_that_loses_its_entry_with_the_tunnel_is_reset_by_the_seed(topology, pod):
-    reconcile(topology, *REMOTE)
-    with pod.dial(WEBHOOK, 443) as stream:
-        assert stream.recv(1000)
-        topology.tunnel.down()  # the kernel forgets what it has masqueraded as that interface
-        eventually(lambda: "250.100.0.20" not in pod.sh("conntrack --dump"))
-        stream.send(b"more")
-        with pytest.raises(ConnectionResetError):
-            stream.recv(1000)
+def packets_for(capture, *addresses):
+    return [packet for packet in capture.packets if packet.destination in addresses]
+
+
+@pytest.mark.parametrize("picks_up", [1, 0], ids=["taken-as-new", "invalid"])
+def test_a_stream_that_loses_its_entry_sends_nothing_to_anybody(topology, dual_pod, backend, picks_up):
+    pod = dual_pod
+    pod.sysctl("net.netfilter.nf_conntrack_tcp_loose", picks_up)
+    reconcile(topology, *REMOTE, "--backend", backend)
+    with (
+        pod.socket() as server,
+        topology.seed.socket() as caller,
+        pod.stream(DATABASE, 2379) as etcd,
+        pod.stream(WEBHOOK, 443) as webhook,
+        pod.stream(WEBHOOK6, 443, 10) as webhook6,
+    ):
+        server.bind(("10.244.3.7", 6443))
+        server.listen()
+        caller.bind((TWIN, 0))
+        caller.settimeout(5)
+        caller.connect(("10.244.3.7", 6443))
+        with server.accept()[0] as watch, Capture(topology.seed, topology.gateway) as capture:
+            pod.sh("conntrack --flush")
+            for stream in (webhook, webhook6):
+                stream.socket.send(b"a Secret under review")
+                assert not picks_up or is_reset(stream)
+            watch.send(b"an event")
+            assert (caller.recv(100), etcd.echoes()) == (b"an event", True)
+            pod.sh("conntrack --flush")
+            watch.close()
+            assert caller.recv(100) == b""
+    assert (capture.shows(b"a Secret"), packets_for(capture, WEBHOOK, WEBHOOK6)) == (False, [])
+
+
+@pytest.mark.parametrize("loss", ["interface-down", "flush"])
+def test_a_stream_that_loses_its_entry_while_it_only_waits_is_reset(topology, dual_pod, flags, loss):
+    pod = dual_pod
+    topology.start_both(*flags, *REMOTE, "--resync-period", "500ms" if loss == "flush" else "1h")
+    with (
+        pod.stream(DATABASE, 2379) as etcd,
+        pod.stream(WEBHOOK, 443) as webhook,
+        pod.stream(WEBHOOK6, 443, 10) as webhook6,
+        Capture(topology.seed) as capture,
+    ):
+        if loss == "flush":
+            pod.sh("conntrack --flush")
+        else:
+            topology.tunnel.down()  # the kernel forgets what it has masqueraded as that interface
+        assert (is_reset(webhook), is_reset(webhook6), etcd.echoes()) == (True, True, True)
+    assert packets_for(capture, WEBHOOK, WEBHOOK6) == []
+
+
+def test_in_a_sealed_pod_a_late_fin_for_a_node_stays_out_of_the_seed(topology, dual_pod, backend):
+    worker = ["10.1.1.11", "2001:db8:1::11"]
+    topology.serve("worker", *worker)
+    more = ["--node-access-network", ACCESS_V6, "--seal", "--backend", backend]
+    reconcile(topology, *more, nodes=[node("worker", worker)])
+    with dual_pod.stream(DATABASE, 2379) as etcd, Capture(topology.seed) as capture:
+        with dual_pod.stream(worker[0]), dual_pod.stream(worker[1], timeout=10):
+            dual_pod.sh("conntrack --flush")
+        assert etcd.echoes()  # and any FIN has arrived by now
+    assert packets_for(capture, *worker) == []
+
+
+def test_after_prepare_a_connect_waits_for_the_tunnel_and_never_enters_the_seed(topology, dual_pod, backend):
+    pod, flags = dual_pod, ["--node-access-network", ACCESS_V4, *REMOTE, "--backend", backend]
+    topology.tunnel.delete()
+    topology.gateway.kubeletdnat("reconcile", *from_file(topology.gateway), "--role", "gateway", *REMOTE)
+    with Capture(topology.seed) as capture:
+        pod.kubeletdnat("prepare", *flags, "--kubeconfig", "not-there-yet")
+        waiting = [begin_connect(pod, address) for address in (WEBHOOK, WEBHOOK6)]
+        assert pod.ask(DATABASE, 2379) == "seed"
+        topology.tunnel.create()
+        pod.sidecar(*flags, "--master", "http://127.0.0.1:1")
+        assert [who_answers(each, 30) for each in waiting] == ["hosted", "hosted"]
+    assert packets_for(capture, WEBHOOK, WEBHOOK6) == []
+
+
+def test_prepare_changes_nothing_in_a_programmed_pod_or_without_a_remote_network(topology, pod, backend):
+    flags = ["--node-access-network", ACCESS_V4, "--backend", backend]
+    pod.kubeletdnat("prepare", *flags)
+    assert pod.netfilter() == {}
+
+    topology.serve("worker", "10.1.1.11")
+    reconcile(topology, *REMOTE, "--backend", backend, nodes=[node("worker", "10.1.1.11")])
+    writes = pod.writes()
+    with pod.stream(WEBHOOK, 443) as webhook:
+        pod.kubeletdnat("prepare", *flags, *REMOTE)
+        assert (pod.writes(), webhook.echoes(), pod.ask("10.1.1.11")) == (writes, True, "worker")
 
 
 @pytest.mark.parametrize("client_to_client", [True, False], ids=["client-to-client", "through-the-kernel"])

@@ -142,7 +142,12 @@ class TestOrderAndScope:
         kernel.script |= {Step.DRIFT_CHECK: [Outcome(Result.TOUCHED)], Step.RULES: [Outcome(Result.RESTORED)]}
         sync.trigger(Trigger.RULES_COMMITTED)
         sync.run(0)
-        assert kernel.calls[1:] == [(Step.RULES, KERNEL), (Step.LEFTOVERS, KERNEL), (Step.CONNTRACK, PATH)]
+        assert kernel.calls[1:] == [
+            (Step.RULES, KERNEL),
+            (Step.LEFTOVERS, KERNEL),
+            (Step.CONNTRACK, PATH),
+            (Step.STREAMS, KERNEL),
+        ]
 
     def test_a_resync_does_not_read_untouched_rules(self, sync):
         sync.trigger(Trigger.RESYNC)

@@ -155,7 +155,7 @@ CLAUSES = {
     ),
     "without a fixed rule connects left unmasqueraded": (
         (Step.RULES, Result.RESTORED),
-        {Step.LEFTOVERS: KERNEL, Step.CONNTRACK: PATH},
+        {Step.LEFTOVERS: KERNEL, Step.CONNTRACK: PATH, Step.STREAMS: KERNEL},
     ),
     "leftovers have translated connects": ((Step.LEFTOVERS, Result.WROTE), {Step.CONNTRACK: KERNEL}),
 }
@@ -184,9 +184,9 @@ def test_what_follows_runs_later_in_the_same_round_so_nothing_can_loop():
 @pytest.mark.parametrize(
     ("trigger", "expected"),
     [
-        (Trigger.NETWORK_CHANGED, NETWORK),
+        (Trigger.NETWORK_CHANGED, {**NETWORK, Step.STREAMS: PATH}),
         (Trigger.RULES_COMMITTED, {Step.DRIFT_CHECK: CHANGES}),
-        (Trigger.RESYNC, {**NETWORK, Step.DRIFT_CHECK: CHANGES, Step.PEERS: KERNEL}),
+        (Trigger.RESYNC, {**NETWORK, Step.DRIFT_CHECK: CHANGES, Step.PEERS: KERNEL, Step.STREAMS: KERNEL}),
         (Trigger.FULL_READ, {Step.RULES: KERNEL, Step.LEFTOVERS: KERNEL}),
     ],
 )
