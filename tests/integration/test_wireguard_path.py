@@ -12,6 +12,7 @@ from tests.lab.release import OLD
 
 def narrow(machine):
     """As behind a hop of 1280 bytes that says nothing, and lets no fragment through."""
+    machine.host.ip("link set dev eth0 gso_max_segs 1")  # or many packets would cross the veth as one
     machine.host.nft(
         "table inet lab_narrow { chain arriving { type filter hook prerouting priority -500; "
         'iifname "eth0" meta length > 1280 drop; iifname "eth0" ip frag-off & 0x3fff != 0 drop; '
