@@ -132,6 +132,10 @@ class Frame:
         return self.inbound and (self.is_strict or bool(self.remapped))
 
     @property
+    def remaps_outbound(self) -> bool:
+        return bool(self.remapped) and not self.inbound
+
+    @property
     def confines(self) -> bool:
         """Whether we drop the packets that have escaped translation, and would leave by another way."""
         return not self.inbound and (self.sealed or bool(self.remapped))

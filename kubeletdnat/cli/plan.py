@@ -122,7 +122,7 @@ def _lines(
         f"{name}: {problem}" for name, problems in sorted(desired.problems.items()) for problem in problems
     ]
     remarks += [
-        f"the open connection to {far} goes to the hosted cluster when it is next dialled; "
+        f"the open connection to {far} will be reset, and dialled again in the hosted cluster; "
         f"if it is the seed's, add --keep-local {far}"
         for far in status.captured
     ]

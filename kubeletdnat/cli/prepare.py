@@ -7,6 +7,7 @@ from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.errors import ApiError, InputError
+from kubeletdnat.plan import fixed
 from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.round import open_round
 
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def main(config: Config) -> int:
-    if not (config.role.dials and config.remote_networks):
+    if not fixed.frame(config).remaps_outbound:
         print("nothing to prepare: that is for a control plane with a --remote-network")
         return 0
     sync = open_round(config)

@@ -19,8 +19,8 @@ def check_remote_networks(evidence: Evidence) -> Finding:
     if captured := evidence.status.captured:
         flag = f"--keep-local {','.join(map(str, captured[:5]))}"
         return warning(
-            f"the open connection to {first_of(list(map(str, captured)))} goes to the seed, "
-            "but will go to the hosted cluster when it is next dialled",
+            f"the open connection to {first_of(list(map(str, captured)))} is not mapped, "
+            "so it will be reset, and go to the hosted cluster when it is next dialled",
             f"If it is the seed's, give the sidecar `{flag}`. `kubeletdnat plan` lists them all.",
         )
     if evidence.host_node and not evidence.config.aggregator_routing:

@@ -57,7 +57,7 @@ def reset_unmapped(desired: Desired, scope: Scope) -> Outcome:
 def _unmapped(desired: Desired) -> list[Stream]:
     """To a remote network: dialled before our rules, or forgotten by conntrack since."""
     frame = desired.frame
-    if frame.inbound or not frame.remapped:
+    if not frame.remaps_outbound:
         return []
     remote = (
         one for one in sockets.dialled() if one.far not in desired.translations and frame.remap(one.far)

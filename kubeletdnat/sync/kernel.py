@@ -60,7 +60,7 @@ class Kernel:
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
                 (Step.CONNTRACK, self._sweeper.sweep, True),
-                (Step.STREAMS, captured.reset_unmapped, frame.remapped and not frame.inbound),
+                (Step.STREAMS, captured.reset_unmapped, frame.remaps_outbound),
             )
             if applies
         }
@@ -75,7 +75,7 @@ class Kernel:
 
     def prepare(self, desired: Desired) -> dict[Step, Outcome]:
         """What must not wait for the first list of Nodes."""
-        has_remote = desired.frame.remapped and not desired.frame.inbound
+        has_remote = desired.frame.remaps_outbound
         routes = self.routes.write(desired, Scope.KERNEL) if has_remote else self.routes.drop_stale(desired)
         rules = self._rules.write_frame(desired)
         if rules.wrote:

@@ -101,8 +101,10 @@ def test_a_kubelets_address_leads_to_its_node(topology, ends):
 
 
 def test_what_is_kept_local_or_would_be_captured_is_named_by_each_command(topology, ends):
-    with topology.control_plane.stream(DATABASE, 5432):
-        near, _ = ends(*REMOTE, "--keep-local", f"{DATABASE}:443")
+    near, _ = ends(*REMOTE, "--keep-local", f"{DATABASE}:443")
+    topology.listeners.listen(5432)
+    with near.host.stream(DATABASE, 5432):
+        near.host.sh("conntrack --flush")  # now it looks like one from before our rules
         near.doctor().warns("remote-networks", f"the open connection to {DATABASE}:5432")
         text, document = (
             near.host.kubeletdnat("plan", *near.flags, "-o", o).stdout for o in ("text", "json")
