@@ -48,7 +48,10 @@ def document(seen: Inspection) -> dict[str, object]:
 
 
 def lines(seen: Inspection) -> list[list[Cell]]:
-    return _replicas(seen) if seen.desired.frame.is_strict else _gateways(seen)
+    found = _replicas(seen) if seen.desired.frame.is_strict else _gateways(seen)
+    if seen.leases.own and seen.leases.own.is_on_board:
+        found += [[], [("Our Lease is refused or slow: ", "yellow"), "the board stands in. Doctor says why."]]
+    return found
 
 
 def _gateways(seen: Inspection) -> list[list[Cell]]:

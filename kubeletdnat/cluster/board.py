@@ -120,16 +120,18 @@ def post(client: Client, label: str, name: str, lease: object, instead_of: Itera
     except ApiError as error:
         if error.status != _NOT_FOUND:
             raise
-        # By an apply, since RBAC can narrow no other way of creating to one name.
-        head = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy"}
-        client.call(
-            "PATCH",
-            f"{POLICIES}/{NAMES[KINDS[label]]}",
-            query={"fieldManager": "kubeletdnat", "force": "true"},
-            body={**head, "metadata": {"name": NAMES[KINDS[label]]}, "spec": _SPEC},
-            content_type="application/apply-patch+yaml",
-        )
+        _make(client, label)
         _annotate(client, label, notes)
+
+
+def rehearse(client: Client, label: str) -> None:
+    """Raises ApiError if `post` would. Nothing is stored."""
+    try:
+        _annotate(client, label, {}, dryRun="All")
+    except ApiError as error:
+        if error.status != _NOT_FOUND:
+            raise
+        _make(client, label, dryRun="All")
 
 
 def take_down(client: Client, label: str, name: str) -> None:
@@ -140,7 +142,19 @@ def take_down(client: Client, label: str, name: str) -> None:
             raise
 
 
-def _annotate(client: Client, label: str, notes: Mapping[str, str | None]) -> None:
+def _annotate(client: Client, label: str, notes: Mapping[str, str | None], **query: str) -> None:
     body = {"metadata": {"annotations": {_PREFIX + name: text for name, text in notes.items()}}}
     path = f"{POLICIES}/{NAMES[KINDS[label]]}"
-    client.call("PATCH", path, body=body, content_type="application/merge-patch+json")
+    client.call("PATCH", path, query=query, body=body, content_type="application/merge-patch+json")
+
+
+def _make(client: Client, label: str, **query: str) -> None:
+    # By an apply, since RBAC can narrow no other way of creating to one name.
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy"}
+    client.call(
+        "PATCH",
+        f"{POLICIES}/{NAMES[KINDS[label]]}",
+        query={**query, "fieldManager": "kubeletdnat", "force": "true"},
+        body={**head, "metadata": {"name": NAMES[KINDS[label]]}, "spec": _SPEC},
+        content_type="application/apply-patch+yaml",
+    )

@@ -5,12 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 from chains.errors import NEEDS_NET_ADMIN, KernelError
-from kubeletdnat.cluster.snapshot import Snapshot
+from kubeletdnat.cluster.snapshot import Snapshot, connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import (
     flows,
     foreign_rules,
     gateways,
+    lease,
     leftovers,
     netfilter,
     network,
@@ -55,7 +56,13 @@ def diagnose(config: Config, question: Question, cluster: Cluster) -> Diagnosis:
         return Diagnosis(evidence.asked_for, findings)
     subject = Subject(question, question if isinstance(question, str) else None)
     blocked = skipped(f"needs {next(reversed(findings))}")
-    steps = ("privileges", "backend", "api", *_checks(config, subject))
+    steps = (
+        "privileges",
+        "backend",
+        "api",
+        *(["lease"] if config.own_lease else []),
+        *_checks(config, subject),
+    )
     return Diagnosis(subject.node, {step: findings.get(step, blocked) for step in steps})
 
 
@@ -132,6 +139,8 @@ def _gather(
         findings["backend"] = broken(str(error), remedy)
         return None
     findings.update(backend=ok(f"{status.backend}: {status.why_backend}"), api=api)
+    if config.own_lease and leases.are_listed:
+        findings["lease"] = lease.check_lease(config, connect(config), sync.public_key, leases)
     return evidence
 
 

@@ -13,6 +13,7 @@ NO_AFFINITY = "turn off client-address affinity (sessionAffinity: None), and set
 
 class Cause(Enum):
     NO_GATEWAY = auto()
+    NO_LEASE = auto()
     NO_ENDPOINT = auto()
     PASSED_OVER = auto()
     NO_UDP = auto()
@@ -43,7 +44,12 @@ def despite_gateways(
     """The likely cause, if all of them are silent."""
     if any(gateway.key not in gateways.health.silent for gateway in gateways.known):
         return None
-    if not (own and (endpoint := own.announcement.endpoint[:60])):
+    if not own:
+        detail = "this replica has no Lease, so no gateway knows of it"
+        return Unreached(
+            Cause.NO_LEASE, detail, "`kubeletdnat doctor` says whether it is refused, and by whom"
+        )
+    if not (endpoint := own.announcement.endpoint[:60]):
         detail = "this replica announces no endpoint, so no gateway can call it"
         return Unreached(Cause.NO_ENDPOINT, detail, "give it --endpoint")
     # A Lease goes on naming a gateway that has died, so it tells only while we have never been found.

@@ -90,6 +90,25 @@ class OwnLease:
             return refusal
         raise ApiError(f"no address is free in --member-network {self._config.tunnel_networks[0]}")
 
+    def rehearse(self, timeout: float) -> None:
+        """Raises ApiError if admission or RBAC would refuse a renewal. Nothing is stored."""
+        holders = watch.list_all(self._client, self._leases, 0, patience=timeout)
+        offset = next(iter(self._offsets(holders)), 1)
+        held = holders.get(self._name(offset))
+        lease = self._lease(offset, held.announcement if held else Announcement(self._key), Report())
+        call = partial(self._client.call, query={"dryRun": "All"}, body=lease, timeout=timeout)
+        try:
+            if held:
+                lease["metadata"]["resourceVersion"] = held.version
+            stored = (
+                call("PUT", f"{self._leases.path}/{held.name}") if held else call("POST", self._leases.path)
+            )
+        except ApiError as error:
+            if error.status != _CONFLICT:  # with a real write, which has passed
+                raise
+        else:
+            _require_all_of(stored, lease)
+
     def withdraw(self) -> None:
         """The Lease goes first. If it cannot, what we posted goes on saying that we have left."""
         for lease in filter(self._is_ours, watch.list_all(self._client, self._leases, 0).values()):
@@ -147,8 +166,7 @@ class OwnLease:
                     raise _TakenError(str(error)) from None
                 return self._put(lease, keeps_name, is_retry=True)
         self._renewed_as = wanted.announcement
-        if not _has_all_of(stored, lease):
-            raise ApiError("admission has changed the labels or annotations of our Lease")
+        _require_all_of(stored, lease)
         return None
 
     def _outdated(self, name: str, members: Collection[Member]) -> list[str]:
@@ -245,6 +263,11 @@ class _Metadata(msgspec.Struct):
 
 class _Stored(msgspec.Struct):
     metadata: _Metadata
+
+
+def _require_all_of(stored: bytes, lease: dict[str, Any]) -> None:
+    if not _has_all_of(stored, lease):
+        raise ApiError("admission has changed the labels or annotations of our Lease")
 
 
 def _has_all_of(stored: bytes, lease: dict[str, Any]) -> bool:
