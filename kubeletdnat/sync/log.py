@@ -11,7 +11,7 @@ from kubeletdnat.plan.explain import field_changes
 from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.problems import Problem
-from kubeletdnat.plan.unreached import Cause, Unreached
+from kubeletdnat.plan.unreached import Unreached
 from kubeletdnat.sync.outcomes import Outcome, Step
 from kubeletdnat.sync.status import Status
 
@@ -29,7 +29,7 @@ class RoundLog:
     def __init__(self) -> None:
         self._problems: dict[str, tuple[Problem, ...]] = {}  # not yet told: the write comes first
         self._tunnel_state = "up"
-        self._unreached_since = math.inf
+        self.due = math.inf  # when there is something to say, even if nothing happens
         self._unreached: Unreached | None = None  # as last told
         self._failures = {
             step: FailureLog("a step failed; trying again", "the step works again", logging.ERROR, step=step)
@@ -96,11 +96,16 @@ class RoundLog:
                     _say(logging.WARNING, "failed over", **names)
                 else:
                     _say(logging.INFO, "chose a gateway", **names)
-        if not (why := status.why_unreached):
-            self._unreached_since, self._unreached = math.inf, None
-            return
-        now, is_certain = time.monotonic(), why.cause == Cause.NO_GATEWAY
-        self._unreached_since = math.inf if is_certain else min(self._unreached_since, now)
-        if (is_certain or now - self._unreached_since > _TIME_TO_BE_FOUND) and why != self._unreached:
-            self._unreached = why
-            _say(logging.ERROR, "no gateway reaches us", cause=str(why))
+        self._why_unreached(status.why_unreached)
+
+    def _why_unreached(self, why: Unreached | None) -> None:
+        """A replica may start a moment before its gateways, and they take another to find it."""
+        if not why:
+            self.due, self._unreached = math.inf, None
+        elif why != self._unreached:
+            self.due = min(self.due, (now := time.monotonic()) + _TIME_TO_BE_FOUND)
+            if self.due <= now:
+                self.due, self._unreached = math.inf, why
+                _say(logging.ERROR, "no gateway reaches us", cause=str(why))
+        else:
+            self.due = math.inf

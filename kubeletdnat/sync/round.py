@@ -90,11 +90,11 @@ class Round:
         self._schedule.request(FOLLOWS[trigger])
 
     def next_due(self) -> float:
-        return self._schedule.next_due()
+        return min(self._schedule.next_due(), self._log.due)
 
     def run(self, now: float) -> Status:
         """Run each step that is due by `now`, also those that follow from an earlier one."""
-        return self._conclude(self._run_due(now) if self.next_due() <= now else {})
+        return self._conclude(self._run_due(now) if self._schedule.next_due() <= now else {})
 
     def write_changes(self, now: float) -> Status | None:
         """Only the changed rules, and only if that waits for no tool and no lock. `run` does the rest."""

@@ -55,7 +55,7 @@ def test_missing_gateways_are_one_fault_and_none_until_there_is_a_node(lab, api,
     assert "No gateway reaches this replica: no gateway has a Lease" in status
     (event,) = eventually(events, 30)
     assert (event["reason"], event["involvedObject"]["kind"]) == ("NodeAccessNoGateway", "Namespace")
-    assert len(sidecar.logs(msg="no gateway reaches us")) == 1
+    eventually(lambda: len(sidecar.logs(msg="no gateway reaches us")), 12, equals=1)
     metrics = sidecar.metrics()
     assert (metrics["kubeletdnat_gateway_unreached"], metrics.value("kubeletdnat_nodes", state="no-key")) == (
         1,

@@ -78,7 +78,7 @@ class TestOneLife:
         world.remove(old)
         new = world.add_replica()
         world.balancer.serve([kept.address], affinity=True)
-        new.start().wait_ready()
+        new.start().process.wait_for_output("not ready yet")
         assert new.host.ask(world.workers[0].address) is None
         near, far = doctors(new, world.gateways[0])
         near.blames("gateways", "no gateway has found this replica", "sessionAffinity: None")
