@@ -73,7 +73,7 @@ def _run(invocation: parser.Invocation) -> int:
     )
     _warn_of_unknown_variables()
     # An init container may lack the settings that only the sidecar was given.
-    if command != "cleanup" and (command != "prepare" or config.remote_networks):
+    if command != "cleanup" and (command != "prepare" or config.remote_networks or config.routes):
         config.check()
     module = lazy_imports.import_for_good(f"kubeletdnat.cli.{command}")
     return int(module.main(config, invocation.target) if command == "doctor" else module.main(config))

@@ -15,16 +15,17 @@ log = logging.getLogger(__name__)
 
 
 def main(config: Config) -> int:
-    if not fixed.frame(config).remaps_outbound:
-        print("nothing to prepare: that is for a control plane with a --remote-network")
+    networks = len(config.remote_networks + config.routes)
+    if not networks or fixed.frame(config).inbound:
+        print("nothing to prepare: that is for a control plane with a --remote-network or a --route")
         return 0
     sync = open_round(config)
     sync.observe(Observations().set(ApiServer(_api_server(config))))
-    sync.prepare()
-    # Without its route a network is not reached, but the rules still keep it out of the seed.
+    sync.prepare(with_routes=True)
+    # The sidecar goes on after a refusal too.
     for refusal in sync.desired.routing.refusals:
-        log.error("a route is refused", extra={"fields": {"error": refusal}})
-    print(f"prepared {count(len(config.remote_networks), 'remote network')}, on {sync.status.backend}")
+        log.error("route refused", extra={"fields": {"conflict": refusal}})
+    print(f"prepared {count(networks, 'network')}, on {sync.status.backend}")
     return 0
 
 

@@ -73,10 +73,10 @@ class Kernel:
     def reframe(self, frame: Frame) -> None:
         self._rules.reframe(replace(frame, traces=self._traces))
 
-    def prepare(self, desired: Desired) -> dict[Step, Outcome]:
+    def prepare(self, desired: Desired, *, with_routes: bool) -> dict[Step, Outcome]:
         """What must not wait for the first list of Nodes."""
-        has_remote = desired.frame.remaps_outbound
-        routes = self.routes.write(desired, Scope.KERNEL) if has_remote else self.routes.drop_stale(desired)
+        with_routes = with_routes or desired.frame.remaps_outbound
+        routes = self.routes.write(desired, Scope.KERNEL) if with_routes else self.routes.drop_stale(desired)
         rules = self._rules.write_frame(desired)
         if rules.wrote:
             captured.reset_unmapped(desired, Scope.KERNEL)

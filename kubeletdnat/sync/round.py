@@ -139,11 +139,11 @@ class Round:
             self._read_network()
             self._log.wrote(Step.ROUTES, self._kernel.routes.drop_stale(self.desired))
 
-    def prepare(self) -> None:
+    def prepare(self, *, with_routes: bool = False) -> None:
         """Before the first list of Nodes, but knowing the API server's address: set up remote networks."""
         with self._kernel.lock:
             self._read_network()
-            for step, outcome in self._kernel.prepare(self.desired).items():
+            for step, outcome in self._kernel.prepare(self.desired, with_routes=with_routes).items():
                 self._log.wrote(step, outcome)
                 self._schedule.request(FOLLOWS.get((step, outcome.result), {}))
 

@@ -395,6 +395,13 @@ def test_after_prepare_a_connect_waits_for_the_tunnel_and_never_enters_the_seed(
     assert packets_for(capture, WEBHOOK, WEBHOOK6) == []
 
 
+def test_prepare_keeps_a_routed_network_out_of_the_seed_too(topology, pod):
+    topology.tunnel.delete()
+    assert pod.ask(WEBHOOK, 443) == "seed"
+    pod.kubeletdnat("prepare", "--node-access-network", ACCESS_V4, "--route", SERVICES)
+    assert pod.ask(WEBHOOK, 443) is None
+
+
 def test_prepare_changes_nothing_in_a_programmed_pod_or_without_a_remote_network(topology, pod, backend):
     flags = ["--node-access-network", ACCESS_V4, "--backend", backend]
     pod.kubeletdnat("prepare", *flags)
