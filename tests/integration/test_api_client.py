@@ -19,7 +19,7 @@ from kubeletdnat.errors import ApiError
 from tests.integration.api_follower import Follower
 from tests.integration.api_proxies import HttpProxy, SocksProxy
 from tests.integration.scripted_api import serving
-from tests.lab import READ_NODES, ApiServer, Authority, Lab, eventually
+from tests.lab import ACCESS_V4, READ_NODES, ApiServer, Authority, Lab, eventually
 
 EXEC_VERSION = "client.authentication.k8s.io/v1"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
@@ -177,6 +177,27 @@ def test_a_pods_service_account_is_enough(api, tmp_path, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", api.address)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.port))
     assert names(api, None) == ["a"]
+
+
+def test_a_pod_goes_by_the_advertised_address_while_the_service_has_no_endpoint(api, host):
+    def add_rule(chain, priority, verdict):
+        hook = f"type {chain} hook output priority {priority}"
+        host.nft(f"table ip lab {{ chain on_{chain} {{ {hook}; tcp dport 443 {verdict}; }}; }}\n")
+
+    api.grant("kubeletdnat", READ_NODES)
+    host.sh(f"mkdir -p {kubeconfig.SERVICE_ACCOUNT}")
+    host.file("/run/secrets/kubernetes.io/serviceaccount/token").write_text(api.token())
+    shutil.copy(api.authority.certificate, host.file("/run/secrets/kubernetes.io/serviceaccount/ca.crt"))
+    add_rule("nat", -100, f"dnat to {api.address}:{api.port}")
+    in_a_pod = {"KUBERNETES_SERVICE_HOST": api.address, "KUBERNETES_SERVICE_PORT": 443}
+    sidecar = host.sidecar(
+        "--node-access-network", ACCESS_V4, "--watch-timeout=1s", env=in_a_pod
+    ).wait_ready()
+
+    add_rule("filter", -150, "reject with tcp reset")
+    sidecar.process.wait_for_output("watch failed")
+    api.add_node("worker", "10.1.1.12")
+    eventually(lambda: "10.254.1.12" in str(host.netfilter()))
 
 
 @pytest.mark.parametrize("from_plugin", [False, True], ids=["embedded", "plugin"])

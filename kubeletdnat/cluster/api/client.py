@@ -10,6 +10,7 @@ from chains.addresses import Destination
 from kubeletdnat.cluster.api import tls
 from kubeletdnat.cluster.api.connection import Connection
 from kubeletdnat.cluster.api.credentials import PluginCache
+from kubeletdnat.cluster.api.detour import QUESTION, Detour
 from kubeletdnat.cluster.api.failures import TrustError
 from kubeletdnat.cluster.api.kubeconfig import RestConfig, Source
 from kubeletdnat.cluster.api.proxy import host_and_port, without_userinfo
@@ -19,6 +20,7 @@ from kubeletdnat.errors import ApiError, FailureLog, InputError
 
 CALL_TIMEOUT = 15.0
 WATCH_PLUGIN_TIMEOUT = 30.0
+_QUESTION_TIMEOUT = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Client:
         self._config = self._load()
         self._failures = FailureLog("keeping the last good API configuration", server=self.server)
         self._plugins = PluginCache()
+        self._detour = Detour() if self._source.is_by_service else None
         self._resolver = Resolver(*self._first_hop())
         self._dialled: frozenset[Destination] = frozenset()
         if self._config.insecure:
@@ -64,7 +67,7 @@ class Client:
 
     def session(self) -> closing["Session"]:
         """Requests that share a connection, under the configuration as its files now have it."""
-        return closing(Session(self._reload(), self._plugins, self._note_dialled))
+        return closing(Session(self._reload(), self._plugins, self._note_dialled, self._detour))
 
     def _load(self) -> RestConfig:
         config = self._source.read()
@@ -92,9 +95,14 @@ class Session:
     """For one thread, and over at its first error. Every failure is an ApiError."""
 
     def __init__(
-        self, config: RestConfig, plugins: PluginCache, on_connect: Callable[[Destination], None]
+        self,
+        config: RestConfig,
+        plugins: PluginCache,
+        on_connect: Callable[[Destination], None],
+        detour: Detour | None,
     ) -> None:
-        self._config = config
+        self._config = detour.apply(config) if detour else config
+        self._detour = detour
         self._plugins = plugins
         self._on_connect = on_connect
         self._connection: Connection | None = None
@@ -102,7 +110,15 @@ class Session:
     def fetch(self, request: Request, timeout: float) -> bytearray:
         deadline = time.monotonic() + timeout
         with self._authenticated(deadline) as connection:
-            return connection.fetch(request, deadline)
+            answer = connection.fetch(request, deadline)
+        if self._detour and self._detour.is_stale:
+            try:
+                self._detour.learn(
+                    connection.fetch(QUESTION, min(deadline, time.monotonic() + _QUESTION_TIMEOUT))
+                )
+            except ApiError:
+                self.close()  # the next request connects afresh, and asks again
+        return answer
 
     def stream(self, request: Request, silence: float) -> Iterator[bytes]:
         """The server has `silence` seconds to begin its answer, and as many for each further piece."""
@@ -132,6 +148,8 @@ class Session:
         except ApiError as error:
             if error.status == 401 or isinstance(error, TrustError):
                 self._plugins.forget(config.credential)
+            if self._detour and error.status is None:
+                self._detour.note_failure(config)
             raise
 
     def _connect(self, config: RestConfig) -> Connection:

@@ -34,7 +34,6 @@ from kubeletdnat.cluster.api.proxy import without_userinfo
 from kubeletdnat.cluster.api.request import JSON, Request
 from kubeletdnat.errors import ApiError
 
-CONNECT_TIMEOUT = 10.0
 MAX_BODY = 256 << 20
 _MAX_ERROR_BODY = 1 << 20
 _READ_SIZE = 1 << 16
@@ -133,7 +132,7 @@ class Connection:
             self._server + request.target,
             headers=headers,
             body=request.body,
-            _request_timeout=(min(CONNECT_TIMEOUT, patience), patience),
+            _request_timeout=(min(self.config.connect_timeout, patience), patience),
         ).response
         if 200 <= response.status < 300:
             return response

@@ -112,6 +112,7 @@ class RestConfig:
     credential: Credential = ANONYMOUS
     plugin: Plugin | None = None
     impersonation: tuple[tuple[str, str], ...] = ()  # headers
+    connect_timeout: float = 10.0
 
 
 class Source:
@@ -131,6 +132,11 @@ class Source:
                 raise InputError(f"KUBECONFIG names no file that exists: {listed}")
             raise InputError("no API server is configured: give --kubeconfig or --master, or set KUBECONFIG")
         self._piped: dict[str, bytes] = {}
+
+    @property
+    def is_by_service(self) -> bool:
+        """Whether we dial the Service `kubernetes`, as a pod does."""
+        return bool(self._service_account) and not self._master
 
     def read(self) -> RestConfig:
         """What the files say now."""
