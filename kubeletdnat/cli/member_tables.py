@@ -12,7 +12,7 @@ _COLOURS = {"answering": "green", "leaving": "yellow", "silent": "red"}
 def document(seen: Inspection) -> dict[str, object]:
     desired, status, leases = seen
     gateways = status.gateways
-    if desired.frame.is_strict:
+    if desired.config.wireguard and desired.config.role.relays:
         return {
             "replicas": [
                 {
@@ -48,7 +48,8 @@ def document(seen: Inspection) -> dict[str, object]:
 
 
 def lines(seen: Inspection) -> list[list[Cell]]:
-    found = _replicas(seen) if seen.desired.frame.is_strict else _gateways(seen)
+    config = seen.desired.config
+    found = _replicas(seen) if config.wireguard and config.role.relays else _gateways(seen)
     if seen.leases.own and seen.leases.own.is_on_board:
         found += [[], [("Our Lease is refused or slow: ", "yellow"), "the board stands in. Doctor says why."]]
     return found

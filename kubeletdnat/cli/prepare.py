@@ -7,7 +7,6 @@ from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.errors import ApiError, InputError
-from kubeletdnat.plan import fixed
 from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.round import open_round
 
@@ -16,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def main(config: Config) -> int:
     networks = len(config.remote_networks + config.routes)
-    if not networks or fixed.frame(config).inbound:
+    if not (networks and config.role.dials):
         print("nothing to prepare: that is for a control plane with a --remote-network or a --route")
         return 0
     sync = open_round(config)

@@ -31,7 +31,7 @@ def main(config: Config) -> int:
     wrote: list[str] = []
     if config.wireguard:  # only now, so that a refusal changes nothing
         sync = open_round(config, makes_key=True)
-        if sync.desired.frame.guarded:  # replicas may use a gateway as soon as it has a Lease
+        if config.role.relays:  # replicas may use a gateway as soon as it has a Lease
             sync.observe(Observations.of_snapshot(snapshot))
             wrote += _written(sync.run(math.inf))
         snapshot = _announce(config, sync.public_key or "", snapshot)

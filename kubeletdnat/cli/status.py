@@ -80,13 +80,13 @@ def main(config: Config) -> int:
 def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Row:
     config = desired.config
     is_relayed = (planned.transit or not planned.peer) and (desired.has_gateway or desired.expects_gateways)
-    if is_relayed and not (desired.frame.inbound or fault):
+    if is_relayed and config.role.dials and not fault:
         is_carried = all(members.is_carried(host_network(to), status) for to in planned.via.values())
         fault = "" if is_carried else _NO_GATEWAY
     needs_peer = config.wireguard and planned.node.name != config.node_name and not is_relayed
     if needs_peer and not (planned.peer or planned.problems):
         fault = "it has no agent, and is left to the gateways"
-    has_rules = planned.translations or (desired.frame.inbound and planned.transit)
+    has_rules = planned.translations or (planned.transit and not config.role.dials)
     is_programmed = bool(planned.peer if needs_peer else has_rules) and not fault
     is_bare = lacks_pod_cidr(planned, desired)
     problems = map(str, planned.problems + doubts(planned, desired))
@@ -116,7 +116,8 @@ def _why_not_remapped(remap: Remap, desired: Desired, status: Status) -> str:
             if each.key == status.gateways.in_use and each.disagreement and remap in each.disagreement.lost
         ),
         _NO_GATEWAY
-        * (config.wireguard and not (desired.frame.inbound or members.is_carried(remap.to, status))),
+        if config.wireguard and config.role.dials and not members.is_carried(remap.to, status)
+        else "",
     ]
     return next(filter(None, reasons), "")
 

@@ -1,4 +1,4 @@
-"""What each role does. It is decided here, once."""
+"""What each role does. Other code asks a role for a capability, and never which role it is."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,17 @@ class Role:
     dials: bool = False
     # It stands at the tunnel's far end for every node.
     relays: bool = False
-    # It stands for the Node that it runs on, and announces itself there. Others use a Lease.
+    # It stands for the Node that it runs on, and announces itself there.
     has_node: bool = False
     key_file: str | None = None
     # With --wireguard: the label of its own Lease, and those of the Leases that it follows.
     own_lease: str | None = None
     watched_leases: tuple[str, ...] = (_MEMBER, _GATEWAY)
+
+    @property
+    def has_lease(self) -> bool:
+        """With --wireguard, it announces itself in a Lease."""
+        return self.own_lease is not None
 
     def __str__(self) -> str:
         return self.name

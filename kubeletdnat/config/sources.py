@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from kubeletdnat.config import PREFIX, Config, Flag, remote, values
-from kubeletdnat.config.role import NODE
 from kubeletdnat.errors import InputError
 
 FLAGS: dict[str, Flag] = {
@@ -77,7 +76,7 @@ def build(given: Given, environment: Mapping[str, str]) -> Config:
             settings[attribute] = tuple(dict.fromkeys(_parse(flag, source, item) for item in items))
         elif texts:
             settings[attribute] = _parse(flag, source, texts[-1])
-    if settings.get("role") == NODE and "node_name" not in settings:
+    if (role := settings.get("role")) and role.has_node and "node_name" not in settings:
         settings["node_name"] = _own_node_name(environment)
     listed = settings.pop("remote_networks", ())
     config = Config(**settings)

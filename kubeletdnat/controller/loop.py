@@ -153,7 +153,7 @@ class Controller:
             self._threads.start(
                 "http", server.Server(self._listener, self._metrics.registry, self._health).run
             )
-        if self._round.desired.frame.is_strict:  # a WireGuard gateway
+        if self._config.wireguard and self._config.role.relays:
             flags = sys.argv[2:]  # after `run`
             self._threads.start("consultation", partial(consultation.serve, self._config.interface, flags))
         for name, loop in self._sources.loops().items():

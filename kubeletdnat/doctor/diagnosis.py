@@ -84,7 +84,7 @@ def _checks(
         ("node", nodes.check_nodes, is_about_nodes),
         ("rule", netfilter.check_rule, is_about_nodes or meets_translations),
         ("jump", netfilter.check_jump, True),
-        ("remote-networks", remote.check_remote_networks, frame.remapped),
+        ("remote-networks", remote.check_remote_networks, config.remote_networks),
         ("masquerade", netfilter.check_masquerade, True),
         (
             "filters",

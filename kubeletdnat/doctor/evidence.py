@@ -89,7 +89,7 @@ class Evidence:
         """On a replica: whether no node's agent takes it."""
         agents = (peer for peer in self.desired.peers.values() if not peer.name.startswith(GATEWAY_PREFIX))
         is_direct = any(sent_to in network for peer in agents for network in peer.allowed)
-        return not (self.frame.inbound or is_direct)
+        return self.config.role.dials and not is_direct
 
     @property
     def networks(self) -> list[Network]:
@@ -161,7 +161,7 @@ class Evidence:
 
     def _crossing(self, destination: Destination) -> Crossing | None:
         address, port = destination
-        if not self.frame.inbound:
+        if self.config.role.dials:
             to = None if destination in self.desired.translations else self.frame.remap(destination)
             return Crossing(destination, to) if to else None
         for transit, network in self.frame.remapped:
@@ -172,7 +172,7 @@ class Evidence:
     @cached_property
     def host_node(self) -> str | None:
         """The node in whose own network this gateway runs, if it has remote networks."""
-        if not (self.frame.inbound and self.frame.remapped):
+        if not (self.config.role.relays and self.config.remote_networks):
             return None
         own, nodes = self.netlink.addresses(), self.desired.nodes
         return next((name for name in sorted(nodes) if own & {*nodes[name].addressing.addresses}), None)

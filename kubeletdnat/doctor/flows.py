@@ -16,7 +16,7 @@ _OURS = re.compile(
 
 def without_spare_rules(status: Status, desired: Desired, leases: Leases) -> Status:
     """A node's agent keeps them while one replica is left, and without the Leases we know of no balancer."""
-    if leases.are_listed and not desired.config.own_node:
+    if leases.are_listed and not desired.config.role.has_node:
         return status
     rules = status.drift.rules
     surplus = [line for line in rules.surplus if not _OURS.search(line)]

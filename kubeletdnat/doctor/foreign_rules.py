@@ -80,11 +80,11 @@ def check_foreign_rules(evidence: Evidence) -> Finding:
 
 
 def _trip(evidence: Evidence, dialled: Destination, to: Address) -> Trip:
-    is_outbound = not evidence.frame.inbound
-    way = evidence.netlink.way_to(dialled.address if is_outbound else to)
-    source = way.source if way and is_outbound else None
+    role = evidence.config.role
+    way = evidence.netlink.way_to(dialled.address if role.dials else to)
+    source = way.source if way and role.dials else None
     interface = evidence.name_of(way.link) if way else None
-    return Trip(dialled, to, source, interface, is_forwarded=bool(evidence.frame.guarded))
+    return Trip(dialled, to, source, interface, is_forwarded=role.relays)
 
 
 def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
@@ -93,7 +93,7 @@ def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
     if obstacle.action == Action.SNAT:
         # Another source address does no harm if answers come back to it. Peers take none from a stranger.
         return is_sure and not trip.is_translated
-    if obstacle.action == Action.DNAT and evidence.frame.inbound and not is_sure:
+    if obstacle.action == Action.DNAT and not (evidence.config.role.dials or is_sure):
         # Nobody else can notice: the caller does not know who should answer it.
         return leftovers.destination_of(obstacle.rule) != trip.sent_to
     return is_sure
@@ -105,7 +105,7 @@ def _diverts(obstacle: Obstacle) -> bool:
 
 def _is_borne_out(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
     """By a real connect. Silence proves nothing, and only the control plane's own connects meet our rules."""
-    if evidence.frame.inbound or not _diverts(obstacle):
+    if not (evidence.config.role.dials and _diverts(obstacle)):
         return False
     if evidence.rules.missing or evidence.rules.affects(trip.dialled):
         return False  # it would stray anyway

@@ -30,7 +30,7 @@ def check_routes(evidence: Evidence) -> Finding | None:
     for route in ours:
         network = route.network
         # A node's address gets a route of its own where no other covers it.
-        is_host = not evidence.frame.inbound and network.prefixlen == network.max_prefixlen
+        is_host = evidence.config.role.dials and network.prefixlen == network.max_prefixlen
         is_harmless = is_host and network.version not in has_default
         is_to_a_node = is_host and network.network_address in dialled if evidence.knows_nodes else is_harmless
         if not (is_to_a_node or is_harmless or is_within(network, networks)):
@@ -89,7 +89,7 @@ def rules(evidence: Evidence, chains: list[BaseChain]) -> list[str]:
 def _rules_in(evidence: Evidence, chain: BaseChain) -> Iterator[str]:
     config = evidence.config
     for rule in chain.rules_of(chain.name):
-        if (match := _MASQUERADE.search(rule.text)) and not evidence.frame.inbound:
+        if (match := _MASQUERADE.search(rule.text)) and evidence.config.role.dials:
             if match[1] != config.interface and _may_be_a_tunnel(evidence, match[1]):
                 yield f"`{rule.text}`"
         elif rule.action == Action.JUMP:

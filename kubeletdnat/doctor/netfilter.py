@@ -54,8 +54,8 @@ def _instead(evidence: Evidence, key: Destination) -> str:
 
 
 def check_jump(evidence: Evidence) -> Finding:
-    is_outbound = not evidence.frame.inbound
-    packets = "connections made here" if is_outbound else f"packets from {evidence.config.interface}"
+    config = evidence.config
+    packets = "connections made here" if config.role.dials else f"packets from {config.interface}"
     if lacking := missing(evidence, "jump"):
         return broken(f"{packets} miss our rules: the kernel lacks {first_of(lacking)}", RESTORE)
     return ok(f"{packets} meet our rules")
@@ -64,7 +64,7 @@ def check_jump(evidence: Evidence) -> Finding:
 def check_masquerade(evidence: Evidence) -> Finding:
     if lacking := missing(evidence, "masquerade"):
         return broken(f"answers have no way back: the kernel lacks {first_of(lacking)}", RESTORE)
-    if evidence.frame.guarded:
+    if evidence.config.role.relays:
         return ok("relayed connections take this host's address")
     return ok(f"connections into {evidence.config.interface} take its address")
 

@@ -30,7 +30,7 @@ def check_interface(evidence: Evidence) -> Finding:
         return broken(f"{name} is not as it should be; to do: {', '.join(faults)}", remedy)
     addresses = sorted(evidence.netlink.addresses(link), key=str)
     sent_to = [to for _, _, to in evidence.translations] + [to for _, to, _ in evidence.crossings]
-    needed = {to.version for to in sent_to} if not evidence.frame.inbound else set()
+    needed = {to.version for to in sent_to} if evidence.config.role.dials else set()
     if lacking := needed - {address.version for address in addresses}:
         family = f"IPv{min(lacking)}"
         remedy = (
@@ -68,7 +68,7 @@ def check_forwarding(evidence: Evidence) -> Finding:
         return broken(f"forwarding is off: {sysctls.dotted(off[0])} is 0", remedy)
     # IPv4 is forwarded only if the interface that it arrives by has its own switch on.
     sent_to = [to for _, _, to in evidence.followed] + [to for _, to, _ in evidence.crossings]
-    ways = (evidence.netlink.way_to(to) for to in sent_to if evidence.frame.guarded)
+    ways = (evidence.netlink.way_to(to) for to in sent_to if evidence.config.role.relays)
     links = {way.link for way in ways if way} | {route.link for route in pods.local_routes(evidence)[:200]}
     for name in sorted(filter(None, map(evidence.name_of, links))):
         if 4 in evidence.config.families and (off := sysctls.switched_off([f"ipv4/conf/{name}/forwarding"])):

@@ -97,9 +97,9 @@ def _remote(evidence: Evidence, *, of_replicas: bool) -> list[Address]:
 def trips(evidence: Evidence) -> list[Trip]:
     """To the kubelet's port, which metrics-server and many webhooks use too."""
     port, pods = evidence.config.default_port, _remote(evidence, of_replicas=False)
-    if not evidence.config.own_node:
+    if not evidence.config.role.has_node:
         ways = ((pod, evidence.netlink.way_to(pod)) for pod in pods)
-        relays = bool(evidence.frame.guarded)
+        relays = evidence.config.role.relays
         return [
             Trip(
                 Destination(pod, port),
@@ -143,7 +143,7 @@ def misrouted(evidence: Evidence, tunnel: Link) -> Finding | None:
                 f"this node has pods, but no route to those in {own}",
                 "Bring their link up with its addresses, or restart the CNI plugin.",
             )
-    for trip in trips(evidence) if evidence.config.own_node else ():
+    for trip in trips(evidence) if evidence.config.role.has_node else ():
         link = links[trip.source if trip.is_leaving else trip.sent_to] if trip.source else None
         if not (link and trip.source):
             continue

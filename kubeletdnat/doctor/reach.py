@@ -26,7 +26,9 @@ def check_peers(evidence: Evidence) -> Finding:
     peers = [got.peer for got in evidence.expected_up if got.peer]
     planes = [peer for peer in evidence.desired.peers.values() if peer.name.startswith(MEMBER_PREFIX)]
     planes = (
-        planes if evidence.config.own_node and evidence.asked_for in (None, evidence.config.node_name) else []
+        planes
+        if evidence.config.role.has_node and evidence.asked_for in (None, evidence.config.node_name)
+        else []
     )
     if not (peers or planes):
         return skipped("there is no peer to look for")

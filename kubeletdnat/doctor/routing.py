@@ -34,7 +34,7 @@ def check_routes(evidence: Evidence) -> Finding:
         return _check_routes_to_nodes(evidence)
     if not (link and link.is_up):
         return stale or skipped(f"needs {config.interface}")
-    if evidence.frame.guarded:
+    if evidence.config.role.relays:
         back = _missing(evidence, link) or _stray_answers(evidence, link)
         onward = _check_routes_to_nodes(evidence)
         return back or (onward if onward.remedy else stale or onward)
@@ -60,7 +60,7 @@ def _missing(evidence: Evidence, link: Link) -> Finding | None:
         if not (is_routed or _enters(evidence, network[min(1, network.num_addresses - 1)], link)):
             return broken(f"{network} is not routed into {link.name}", remedy)
     dialled = [key for _, key, _ in evidence.followed] + [key for key, _, _ in evidence.crossings]
-    for key in dialled if not evidence.frame.inbound else ():
+    for key in dialled if evidence.config.role.dials else ():
         if not evidence.netlink.way_to(key.address):
             return broken(
                 f"{key.address} has no route, and the kernel wants one before it translates", remedy
@@ -209,7 +209,7 @@ def check_overlap(evidence: Evidence) -> Finding:
                 "Delete it, or whoever gets those addresses will be cut off.",
             )
     neighbourhoods = _index(route for route in local if not route.gateways)
-    for _, key, _ in evidence.translations if not evidence.frame.inbound else ():
+    for _, key, _ in evidence.translations if evidence.config.role.dials else ():
         if found := neighbourhoods.holding(host_network(key.address)):
             return warning(
                 f"{key.address} also lies in {_named(evidence, found)}; the node is reached, "

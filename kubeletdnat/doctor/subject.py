@@ -106,5 +106,5 @@ def _at_address(asked: Destination, desired: Desired, is_routed: IsRouted) -> Su
     holder = desired.holder(target.destination)
     planned = next((each for each in kubelets if each.node.name == holder), kubelets[0])
     # The node's own steps explain these better.
-    is_covered = desired.frame.inbound or address in planned.access or (planned.problems and not target.call)
+    is_covered = not config.role.dials or address in planned.access or (planned.problems and not target.call)
     return Subject(asked, planned.node.name, targets=[] if is_covered else [target])

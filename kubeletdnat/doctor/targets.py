@@ -155,7 +155,7 @@ def _see_pods(service: Service) -> str:
 
 def _no_way(evidence: Evidence, target: Target, state: State, remedy: str) -> Finding:
     config = evidence.config
-    if evidence.frame.inbound:
+    if not config.role.dials:
         detail = f"no --remote-network holds {target}, so we do not relay it"
         # A gateway without any may have somebody else's rules for that.
         state = state if config.remote_networks or evidence.subject.is_a_target else State.WARNING
@@ -251,7 +251,7 @@ def _remedy(evidence: Evidence, target: Target, verdict: Verdict, reached: list[
     is_relayed = (
         evidence.desired.has_gateway and target.call and evidence.goes_by_gateway(target.call.sent_to)
     )
-    if evidence.frame.inbound or (config.wireguard and not (is_remote or is_relayed)):
+    if not config.role.dials or (config.wireguard and not (is_remote or is_relayed)):
         return "Check that something listens there, and that no network policy or firewall keeps us out."
     flag = "--remote-network" if is_remote or not config.wireguard else "--cluster-cidr and --route"
     there = far_end.account(evidence, target.destination)

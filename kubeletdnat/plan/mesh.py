@@ -248,7 +248,7 @@ class Mesh:
         """Returns our Lease. While the cluster has forgotten us, the interface keeps its addresses."""
         leases = self._gateways if self._config.role.relays else self.replicas
         claimants = (claim.rank.name for claim in self._keys.queue(self._own_key or ""))
-        own = next((name for name in claimants if name in leases and not self._config.own_node), None)
+        own = next((name for name in claimants if name in leases and self._config.role.has_lease), None)
         if entry := self._table.nodes.get(self._config.own_node or ""):
             self._own_addresses = entry.access
         elif own:  # anybody can write our key into a Lease, so its addresses are checked like any other's

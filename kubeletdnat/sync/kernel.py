@@ -44,7 +44,7 @@ class Kernel:
         self._rules, self._sweeper = Rules(self.choice), Sweeper(self._traces.networks)
         self._device = Device(config, netlink, key)
         self.peers = Peers(self._device)
-        self.flows = Flows(config.interface, NODE_PACE if config.own_node else GATEWAY_PACE)
+        self.flows = Flows(config.interface, NODE_PACE if config.role.has_node else GATEWAY_PACE)
         self._replays = Replays(config.interface)
         self._link = MeshLink()  # as last mended
         self.steps: Mapping[Step, Callable[[Desired, Scope], Outcome]] = {
@@ -56,7 +56,7 @@ class Kernel:
                 (Step.RULES, self._rules.write, True),
                 (Step.NODE_ROUTES, self.routes.write_to_nodes, True),
                 (Step.PEERS, self._write_peers, config.wireguard),
-                (Step.FLOWS, self._tend_flows if frame.inbound else self._await_flows, config.wireguard),
+                (Step.FLOWS, self._await_flows if config.role.dials else self._tend_flows, config.wireguard),
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
                 (Step.CONNTRACK, self._sweeper.sweep, True),

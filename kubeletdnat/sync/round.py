@@ -34,7 +34,7 @@ def open_round(config: Config, *, makes_key: bool = False) -> "Round":
     netlink = Netlink()
     key = (device.ensure_key if makes_key else device.find_key)(config, netlink) if config.wireguard else None
     sync = Round(config, kernel := Kernel(config, netlink, key))
-    if config.wireguard and not sync.desired.frame.inbound:
+    if config.wireguard and config.role.dials:
         sync.observe(Observations().set(kernel.peers.find_gateway(config)))
     return sync
 

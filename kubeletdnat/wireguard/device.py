@@ -184,7 +184,7 @@ class Device:
         )
 
     def _start_helper(self) -> None:
-        self._helper.start(partial(self._netlink.link, self._name), carries_pods=bool(self._config.own_node))
+        self._helper.start(partial(self._netlink.link, self._name), carries_pods=self._config.role.has_node)
 
     def _create_for_helper(self) -> None:
         find = partial(self._netlink.link, self._name)

@@ -59,15 +59,14 @@ class Membership:
     ) -> None:
         self._config, self._client, self._key, self._listener = config, client, key, listener
         self.roster = Roster(config, client, key, new_watch, deliver, self._hear_members)
-        self._kind = KINDS.get(config.own_lease or "")
-        self._is_gateway = self._kind is Gateway
+        self._role = config.role
         self._announcer, self._lease = (
             Announcer(config, client, Netlink(), key),
             OwnLease(config, client, key),
         )
         self._own_node: Node | None = None
         self._standing: Standing | None = None
-        self._readiness = Readiness(key, is_gateway=self._is_gateway)
+        self._readiness = Readiness(key, is_gateway=self._role.relays)
         self._judging, self._announcing = threading.Lock(), threading.Lock()
         self._prompt = threading.Event()
         self._waits = FailureLog("not ready yet", level=logging.INFO)
@@ -78,15 +77,15 @@ class Membership:
     @property
     def is_ready(self) -> bool:
         """An agent replaces only the one on its own node, so it has nobody to wait for."""
-        return not self._kind or self._readiness.is_ready
+        return not self._role.has_lease or self._readiness.is_ready
 
     def follow(self, standing: Standing) -> None:
         """A gateway announces itself once it can forward, and asks replicas to move whenever it cannot."""
         before = self._standing
-        if self._kind and standing != before and (standing.can_forward or before):
+        if self._role.has_lease and standing != before and (standing.can_forward or before):
             self._standing = standing
             self._judge(set(standing.report.hears))
-            is_first = not before and (self._is_gateway or not self.is_ready)
+            is_first = not before and (self._role.relays or not self.is_ready)
             if is_first or self._report(standing) != self._report(before):
                 self._prompt.set()
 
@@ -101,7 +100,7 @@ class Membership:
 
     def keep_announcing(self, alive: Callable[[float], None]) -> None:
         config = self._config
-        period = config.resync_period if config.own_node else config.member_ttl / 4
+        period = config.member_ttl / 4 if self._role.has_lease else config.resync_period
         backoff, failures = Backoff(), FailureLog("cannot announce ourselves; trying again")
         while True:
             alive(period + _LONGEST_CALLS)
@@ -112,12 +111,19 @@ class Membership:
                 with self._announcing:
                     if node := self._own_node:
                         self._announcer.annotate(node)
-                    elif self._kind and self.roster.is_listed and (self._standing or not self._is_gateway):
+                    elif (
+                        self._role.has_lease
+                        and self.roster.is_listed
+                        and (self._standing or not self._role.relays)
+                    ):
                         wait = self._renew(period, backoff)
                     else:
-                        pause, wait = 0, 0.02 if self._kind and not self.roster.is_listed else period
+                        pause, wait = (
+                            0,
+                            0.02 if self._role.has_lease and not self.roster.is_listed else period,
+                        )
             except (ApiError, KernelError) as error:
-                self.roster.can_lease = self.roster.can_announce = not self._kind
+                self.roster.can_lease = self.roster.can_announce = not self._role.has_lease
                 self._listener.on_failure()
                 failures.failed(error)
                 self._show_life()
@@ -134,21 +140,21 @@ class Membership:
     def bury(self, member: Member) -> None:
         """Replicas delete the Leases of the dead, and each kind clears its own board."""
         with contextlib.suppress(ApiError):  # another may be quicker, or it has renewed
-            if member.version and self._kind is Member:
+            if member.version and self._role.dials:
                 self._lease.delete(member)
         with contextlib.suppress(ApiError):
-            if member.is_on_board and type(member) is self._kind:
-                board.take_down(self._client, self._config.own_lease or "", member.name)
+            if member.is_on_board and (label := self._role.own_lease) and type(member) is KINDS[label]:
+                board.take_down(self._client, label, member.name)
 
     def leave(self) -> None:
         """Before the process ends. A replica with no key file may never be seen again, so its Lease goes."""
-        if not self._kind or (self._config.key_file and not self._is_gateway):
+        if not self._role.has_lease or (self._config.key_file and not self._role.relays):
             return
-        if self._is_gateway and not self._standing:
+        if self._role.relays and not self._standing:
             return  # any Lease with our key is an earlier process's, whose link may still work
         # Held for good, or the deletion would prompt us to take a new Lease.
         if _in_time(self._announcing.acquire) and _in_time(self._say_goodbye):
-            if self._is_gateway:
+            if self._role.relays:
                 self._wait_for_replicas()
             _in_time(self._lease.withdraw)
 
@@ -159,7 +165,7 @@ class Membership:
                 self._readiness.hear(member)
         is_asked = self.is_ready and any(member.report.is_waiting for member in others)
         may_be_ours = self._lease.name in changes and changes[self._lease.name] in (None, *others)
-        if self._kind and (is_asked or may_be_ours):
+        if self._role.has_lease and (is_asked or may_be_ours):
             self._prompt.set()
 
     def _renew(self, period: float, backoff: Backoff) -> float:
@@ -196,11 +202,11 @@ class Membership:
     def _hears(self, standing: Standing) -> set[str]:
         """Nothing checks an agent, or a replica that has no flow. For those a recent handshake will do."""
         hears = set(standing.report.hears)
-        if standing.has_peers and (self._is_gateway or not hears):
+        if standing.has_peers and (self._role.relays or not hears):
             checked = {each.announcement.key for each in self.roster.known() if isinstance(each, Gateway)}
             with contextlib.suppress(KernelError):  # the step `link` says why
                 shaken = sorted(wg.in_session(self._config.interface, time.time()) - checked)
-                hears.update(shaken if self._is_gateway else shaken[:1])
+                hears.update(shaken if self._role.relays else shaken[:1])
         return hears
 
     def _judge(self, hears: Set[str], *, has_asked: bool = False) -> None:
@@ -216,7 +222,7 @@ class Membership:
 
     def _show_life(self) -> None:
         """Keepalives do that too, but too seldom for a short time to live."""
-        if self._kind and self._config.member_ttl < 4 * wg.KEEPALIVE_SECONDS:
+        if self._role.has_lease and self._config.member_ttl < 4 * wg.KEEPALIVE_SECONDS:
             with contextlib.suppress(KernelError):
                 for peer in wg.show(self._config.interface).peers.values():
                     flows.nudge(peer.allowed, self._config.interface)

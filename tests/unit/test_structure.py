@@ -9,55 +9,62 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-MAY_ASK = ("config/", "plan/", "doctor/diagnosis.py")
-ROLE_NAMES = {"role", "Role", "ROLES", "CONTROL_PLANE", "GATEWAY", "NODE"}
+PARTICULAR_ROLES = {"CONTROL_PLANE", "GATEWAY", "NODE", "ROLES"}
 
 
-def questions_of_role(source):
-    """The lines that do more with the role than show it, as a label, a field or in a text."""
-    for parent in ast.walk(ast.parse(source)):
-        match parent:
+def is_a_role(node):
+    """Or its name."""
+    match node:
+        case ast.Attribute(attr="role") | ast.Name("role") | ast.Attribute(attr="_role"):
+            return True
+        case ast.Attribute(value, "name") | ast.Call(ast.Name("str"), [value]):
+            return is_a_role(value)
+    return False
+
+
+def comparisons_of_roles(source):
+    """The lines that ask which role it is, and not what it does."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Compare(left, _, others) if any(map(is_a_role, [left, *others])):
+                yield node.lineno
+            case ast.Match(subject) | ast.Subscript(slice=subject) if is_a_role(subject):
+                yield node.lineno
             case ast.ImportFrom(module, names) if "config" in (module or ""):
-                if module.endswith(".role") or ROLE_NAMES & {alias.name for alias in names}:
-                    yield parent.lineno
-            case ast.Import(names) if any(alias.name.endswith("config.role") for alias in names):
-                yield parent.lineno
-            case ast.Dict() | ast.FormattedValue() | ast.Call(func=ast.Attribute(attr="labels")):
-                continue
-        for child in ast.iter_child_nodes(parent):
-            if isinstance(child, ast.Attribute) and child.attr == "role":
-                yield child.lineno
+                if PARTICULAR_ROLES & {alias.name for alias in names}:
+                    yield node.lineno
 
 
-def test_only_the_flags_the_plan_and_the_list_of_checks_ask_which_role_it_is():
+def test_a_role_is_asked_what_it_does_and_only_the_flags_know_particular_ones():
     package = ROOT / "kubeletdnat"
-    asking = {
-        str(path.relative_to(package)): lines
+    comparing = {
+        str(path.relative_to(package)): len(lines)
         for path in package.rglob("*.py")
-        if (lines := list(questions_of_role(path.read_text())))
+        if (lines := list(comparisons_of_roles(path.read_text())))
     }
-    assert "plan/fixed.py" in asking
-    assert {name: lines for name, lines in asking.items() if not name.startswith(MAY_ASK)} == {}
+    assert comparing == {"config/__init__.py": 1}  # the import for --role
 
 
 @pytest.mark.parametrize(
     "source",
     [
         "config.role == other",
-        "self._config.role.dials",
-        "{'dials': config.role.dials}",
+        "other is not self._role",
         "str(config.role) == 'node'",
-        "role = config.role",
+        "role.name in ('node', 'gateway')",
         "STEPS[config.role]",
         "match config.role:\n case _: pass",
         "from kubeletdnat.config.role import NODE",
         "from kubeletdnat.config import Config, ROLES",
-        "from kubeletdnat.config import role",
-        "import kubeletdnat.config.role",
     ],
 )
-def test_each_way_to_ask_is_noticed(source):
-    assert list(questions_of_role(source))
+def test_each_way_to_compare_is_noticed(source):
+    assert list(comparisons_of_roles(source))
+
+
+@pytest.mark.parametrize("source", ["if config.role.dials: pass", "role = config.role", "f'{role}'"])
+def test_a_capability_may_be_asked_for_anywhere(source):
+    assert not list(comparisons_of_roles(source))
 
 
 @pytest.mark.parametrize(
