@@ -12,7 +12,6 @@ class Backend(Protocol):
     """
 
     name: str
-    runs_tools: bool  # a write starts another program, which may be slow or hang
 
     def reframe(self, frame: Frame) -> None:
         """Take another frame with the same chain, interface and families. Call `replace` next."""

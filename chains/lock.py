@@ -22,19 +22,13 @@ def held_descriptors() -> tuple[int, ...]:
 
 
 class WriterLock:
-    def __init__(self, *, waits: bool = True) -> None:
-        self._waits = waits
+    def __init__(self) -> None:
         self._descriptor = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-
-    def is_free(self) -> bool:
-        if is_ours := self._try_to_take():
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        return is_ours
 
     def __enter__(self) -> None:
         deadline = time.monotonic() + WAIT_SECONDS
         while not self._try_to_take():
-            if not self._waits or time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 raise KernelError(
                     f"another writer has held this network namespace for {WAIT_SECONDS:.0f} s; "
                     "`lslocks` names it"

@@ -1,6 +1,7 @@
 """Errors, divided by whose fault they are. A bad Node is not among them: it is a value with a reason."""
 
 import logging
+import threading
 import time
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ class ApiError(Exception):
 
 
 class FailureLog:
-    """Logs a failure that is being retried once, and not at each try. Says when it is over."""
+    """Logs a failure once, however often it is retried, and says when it is over. For any thread."""
 
     _MOST_KINDS = 5
 
@@ -35,19 +36,22 @@ class FailureLog:
         self._repeat, self._fields = repeat, fields
         self._said: dict[str, float] = {}  # and when
         self._count, self._is_told = 0, False
+        self._lock = threading.Lock()
 
     def failed(self, error: object) -> None:
         now, text = time.monotonic(), str(error)
-        self._count += 1
-        self._said = {said: at for said, at in self._said.items() if now - at < (self._repeat or 3600)}
-        if text not in self._said and len(self._said) < self._MOST_KINDS:
-            self._said[text], self._is_told = now, True
-            self._log(self._level, self._failed, error=text)
+        with self._lock:
+            self._count += 1
+            self._said = {said: at for said, at in self._said.items() if now - at < (self._repeat or 3600)}
+            if text not in self._said and len(self._said) < self._MOST_KINDS:
+                self._said[text], self._is_told = now, True
+                self._log(self._level, self._failed, error=text)
 
     def ended(self) -> None:
-        if self._is_told and self._ended:
-            self._log(logging.INFO, self._ended)
-        self._count, self._is_told, self._said = 0, False, self._said if self._repeat else {}
+        with self._lock:
+            if self._is_told and self._ended:
+                self._log(logging.INFO, self._ended)
+            self._count, self._is_told, self._said = 0, False, self._said if self._repeat else {}
 
     def _log(self, level: int, message: str, **fields: object) -> None:
         log.log(level, message, extra={"fields": {**self._fields, **fields, "failures": self._count}})

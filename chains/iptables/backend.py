@@ -55,8 +55,6 @@ def _layout(frame: Frame, family: int, table: str, trees: list[Tree]) -> Layout:
 
 
 class Iptables:
-    runs_tools = True
-
     def __init__(self, variant: str, frame: Frame, max_chain_rules: int) -> None:
         self.name = f"iptables-{variant}"
         self._is_legacy = variant == "legacy"

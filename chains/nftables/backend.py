@@ -19,7 +19,6 @@ _STAGE_ELEMENTS = 1000
 
 class Nftables:
     name = "nftables"
-    runs_tools = False
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame

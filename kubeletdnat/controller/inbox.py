@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from kubeletdnat.controller.pacing import BurstGauge
@@ -24,10 +24,7 @@ class Inbox:
         self._burst = BurstGauge()
         self._awaited = set(awaited)
 
-    def put(
-        self, kind: type[T], changes: Mapping[str, T | None], first: Callable[[], None] | None = None
-    ) -> None:
-        """`first` may take them before the loop wakes."""
+    def put(self, kind: type[T], changes: Mapping[str, T | None]) -> None:
         now = time.monotonic()
         with self._lock:
             if not (changes or kind in self._awaited):
@@ -39,11 +36,7 @@ class Inbox:
             self._since = min(now, self._since)
             self._burst.count(now)
         if must_wake:
-            try:
-                if first:
-                    first()
-            finally:  # no later change would wake it for these
-                self.wake()
+            self.wake()
 
     def due(self) -> float:
         """When to take them."""

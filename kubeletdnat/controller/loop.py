@@ -1,6 +1,6 @@
 """The loop. It sleeps until there are observations, the kernel announces a change, or a step is due.
 
-It alone plans and writes, but for `_write_at_once`. The other threads feed its inbox, or read its status.
+It alone plans and writes. The other threads feed its inbox, or read its status.
 """
 
 import importlib
@@ -60,12 +60,10 @@ class Controller:
         self._next_resync = self._next_full_read = math.inf
         self._plan_lock = threading.Lock()  # the probe and the recorder of Events read the plan
         self._has_begun = self._has_turned_ready = False
-        self._awake = threading.Lock()  # held by the loop, except while it sleeps
         if config.log_debug:
             importlib.import_module("deepdiff")  # now, since descriptors may be short when it is needed
 
     def run(self) -> NoReturn:
-        self._awake.acquire()
         self._start()
         self._wait_for_the_cluster()
         alive = self._health.pulse("sync")
@@ -82,7 +80,10 @@ class Controller:
 
     def _turn(self, ready: list[EventSource]) -> None:
         now, cpu = time.monotonic(), cpu_seconds() if ready else 0.0
-        self._empty_inbox(now)
+        if self._inbox.due() <= now:
+            observations, since = self._inbox.take()
+            self._metrics.observed(since)
+            self._observe(observations)
         if self._next_resync <= now:
             self._resync(now)
         for source in ready:
@@ -99,22 +100,6 @@ class Controller:
             self._turn_ready()
         for source in ready:
             source.handled(time.monotonic(), cpu_seconds() - cpu)
-
-    def _write_at_once(self) -> None:
-        """On the watch's thread, since waking the loop would make a change a sixth slower."""
-        if self._awake.acquire(blocking=False):
-            try:
-                self._empty_inbox(now := time.monotonic())
-                if status := self._round.write_changes(now):
-                    self._metrics.record(status, time.monotonic() - now)
-            finally:
-                self._awake.release()
-
-    def _empty_inbox(self, now: float) -> None:
-        if self._inbox.due() <= now:
-            observations, since = self._inbox.take()
-            self._metrics.observed(since)
-            self._observe(observations)
 
     def _observe(self, observations: Observations) -> None:
         with self._plan_lock:
@@ -136,9 +121,7 @@ class Controller:
             until, self._inbox.due(), *(each.muted_until for each in events if each.muted_until > now)
         )
         timeout = None if until == math.inf else max(0.0, until - now)
-        self._awake.release()
         ready, _, _ = select.select([self._inbox.descriptor, *heard], [], [], timeout)
-        self._awake.acquire()
         if self._inbox.descriptor in ready:
             self._inbox.acknowledge()
         self._threads.check()
@@ -191,7 +174,7 @@ class Controller:
 
     def _begin(self) -> None:
         """After the first good round."""
-        self._has_begun, self._sources.shortcut = True, self._write_at_once
+        self._has_begun = True
         if self._config.events:
             recorder = Recorder(self._client, f"kubeletdnat-{self._config.role}", self._troubles)
             self._threads.start(

@@ -30,7 +30,6 @@ class Sources:
     ) -> None:
         self._config, self._client, self._metrics, self._health = config, client, metrics, health
         self.server = client.server
-        self.shortcut: Callable[[], None] | None = None  # called on the watch's thread, for a single Node
         self.inbox = Inbox(awaited=(Node, *(KINDS[label] for label in config.watched_leases)))
         listener = Listener(partial(metrics.failed, "announce"), health.hold, self.inbox.wake)
         self._mesh = (
@@ -84,7 +83,7 @@ class Sources:
         self.inbox.put(gateways.Health, {"": health})
 
     def _hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
-        self.inbox.put(Node, changes, self.shortcut if len(changes) == 1 else None)
+        self.inbox.put(Node, changes)
         if self._mesh:
             self._mesh.hear_nodes(changes)
 

@@ -37,7 +37,7 @@ class Kernel:
         self._traces = routes.traces(netlink, config.access_networks + config.transit_networks)
         frame = replace(fixed.frame(config), traces=self._traces)
         self.choice = choice.choose(config.backend, choice.every_backend(frame, config.max_chain_rules))
-        self.lock, self.lock_if_free = WriterLock(), WriterLock(waits=False)
+        self.lock = WriterLock()
         self.public_key = key.public if key else None
         self.routes = Routes(config, netlink)
         self._netlink = netlink

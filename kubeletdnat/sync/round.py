@@ -96,16 +96,6 @@ class Round:
         """Run each step that is due by `now`, also those that follow from an earlier one."""
         return self._conclude(self._run_due(now) if self._schedule.next_due() <= now else {})
 
-    def write_changes(self, now: float) -> Status | None:
-        """Only the changed rules, and only if that waits for no tool and no lock. `run` does the rest."""
-        is_simple = self._schedule.scope_if_due(Step.RULES, now) == Scope.CHANGES
-        if is_simple and not (self._failures or self._kernel.choice.backend.runs_tools):
-            with contextlib.suppress(KernelError), self._kernel.lock_if_free:
-                # A failure is left for `run` to meet again: its status reads the table, and may run nft.
-                if not (outcome := self._run(Step.RULES, Scope.CHANGES)).error:
-                    return self._conclude({Step.RULES: self._record(Step.RULES, outcome)})
-        return None
-
     def run_to_the_end(self) -> Status:
         """For a command that has no later round: each step once, and then the work that is unfinished."""
         self._check_gateways()

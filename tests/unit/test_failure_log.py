@@ -1,6 +1,8 @@
 """A failure that is being retried is said once."""
 
 import logging
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -66,4 +68,17 @@ def test_a_failure_that_flaps_is_said_once_in_its_period(said):
     for _ in range(100):
         failures.failed("no")
         failures.ended()
+    assert [message for _, message, _ in said()] == ["broken", "mended"]
+
+
+def test_an_end_that_two_threads_see_is_said_once(said, caplog):
+    failures = FailureLog("broken", "mended")
+    failures.failed("no")
+    threads = [threading.Thread(target=failures.ended) for _ in range(2)]
+    caplog.handler.addFilter(slow := lambda _: time.sleep(0.05) or True)
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    caplog.handler.removeFilter(slow)
     assert [message for _, message, _ in said()] == ["broken", "mended"]

@@ -127,9 +127,3 @@ def test_no_change_is_lost_or_repeated_between_threads(inbox):
             names += inbox.take()[0].of(Node)
     names += inbox.take()[0].of(Node)
     assert len(names) == len(set(names)) == 6000
-
-
-def test_the_loop_is_woken_even_if_the_shortcut_fails(inbox):
-    with pytest.raises(OSError, match="Bad file descriptor"):
-        inbox.put(Node, {"a": A}, lambda: os.close(-1))
-    assert (woke(inbox), inbox.due()) == (True, 100)

@@ -313,39 +313,3 @@ class TestToTheEnd:
     def test_a_failure_of_the_unfinished_work_is_reported(self, fresh, kernel):
         kernel.script[Step.CONNTRACK][2] = BROKEN
         assert fresh.run_to_the_end().failures == {Step.CONNTRACK: "broken"}
-
-
-@pytest.fixture
-def quick(sync, kernel):
-    """With a change to write, on a backend that runs no tool."""
-    kernel.choice = SimpleNamespace(backend=SimpleNamespace(runs_tools=False))
-    kernel.lock_if_free = kernel.lock
-    sync.observe(observed([node(3)]))
-    return sync
-
-
-def test_the_shortcut_writes_the_rules_and_leaves_the_rest_to_the_round(quick, kernel):
-    assert quick.write_changes(0).rules == 3
-    assert kernel.calls == [(Step.RULES, CHANGES)]
-    quick.run(0)
-    assert (Step.PEERS, CHANGES) in kernel.calls
-    assert kernel.calls.count((Step.RULES, CHANGES)) == 1
-
-
-@pytest.mark.parametrize("obstacle", ["a tool", "another writer", "a read"])
-def test_the_shortcut_leaves_all_that_could_wait_to_the_round(quick, kernel, obstacle):
-    kernel.choice.backend.runs_tools = obstacle == "a tool"
-    kernel.lock.is_anothers = obstacle == "another writer"
-    if obstacle == "a read":
-        quick.trigger(Trigger.FULL_READ)
-    assert quick.write_changes(0) is None
-    assert not kernel.calls
-    kernel.lock.is_anothers = False
-    assert quick.run(0).rules == 3
-    assert Step.RULES in dict(kernel.calls)
-
-
-def test_the_shortcut_leaves_a_failed_write_to_the_round_and_reads_nothing(quick, kernel):
-    kernel.script[Step.RULES] = [BROKEN, BROKEN]
-    assert (quick.write_changes(0), kernel.comparisons) == (None, 0)
-    assert quick.run(0).failures == {Step.RULES: "broken"}
