@@ -48,17 +48,14 @@ class Conntrack:
         self._queries: Socket | None = None
         self._for_dumps: list[Socket] = []  # those that no sweep is reading
 
-    def forget_unanswered(self, family: int, is_stale: Callable[[Connection], bool]) -> int:
-        """Delete the stale entries that have seen no reply, so that a retransmit is translated afresh.
-
-        Answered ones stay: deleting one would stall a stream that works. Returns how many went.
-        """
-        return sum(self.sweep(family, is_stale))
-
     def sweep(
         self, family: int, is_stale: Callable[[Connection], bool], suspects: Suspects | None = None
     ) -> Iterator[int]:
-        """`forget_unanswered`, a few hundred entries at a time. The caller may pause after each count."""
+        """Delete the stale entries that have seen no reply, so that a retransmit is translated afresh.
+
+        Answered ones stay: deleting one would stall a stream that works. Yields how many went,
+        a few hundred entries at a time, and the caller may pause after each count.
+        """
         dialled = {each.packed for each in suspects.dialled if each.version == family} if suspects else set()
         is_narrow = suspects is not None and not suspects.translated
         filters = [b""]

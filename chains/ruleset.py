@@ -5,9 +5,10 @@ The *translations* are the many that come and go.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, auto
 from ipaddress import IPv4Address, IPv6Address
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from chains.addresses import ANY_PORT, Address, Destination, Network
 
@@ -21,7 +22,7 @@ _CLOSED_PORT = 9
 # The source ports of what this host has dialled. Answers come from lower ones, those of its listeners.
 EPHEMERAL_PORTS = range(32768, 65536)
 
-# The nodes' own addresses, for `Frame.pod_networks`; and whether each has come or gone.
+# The nodes' own addresses, for `NodeFrame.pod_networks`; and whether each has come or gone.
 Nodes = Collection[Address]
 NodeChanges = Mapping[Address, bool]
 
@@ -83,74 +84,120 @@ class Traces(NamedTuple):
     networks: tuple[Network, ...] = ()  # that it may have translated into
 
 
+class Seal(Enum):
+    """In which families nothing but answers may come in by the interface."""
+
+    CARRIED = auto()
+    # The interface may carry a family that we do not. One nftables chain seals both in any case.
+    BOTH = auto()
+
+
 @dataclass(frozen=True)
-class Frame:
+class _Common:
     chain: str
     interface: str
     families: tuple[int, ...]
-    # Translate whole addresses as they arrive by the interface. Otherwise: TCP ports that this host dials.
-    inbound: bool = False
-    # Masquerade what leaves by the interface, unless it comes from `keep_sources`.
-    masquerade: bool = False
-    keep_sources: tuple[Network, ...] = ()
-    # Masquerade what arrives by the interface for these networks.
-    relayed: tuple[Network, ...] = ()
-    # Relay these too, but only where a translation matches. The rest is dropped, not rejected,
-    # so that a connect which is just ahead of its rule succeeds on a retransmit.
-    guarded: tuple[Network, ...] = ()
+    _: KW_ONLY
     # Clamp the segment size of TCP that crosses the interface to fit this MTU. Inbound, only if forwarded.
     path_mtu: int = 0
-    # Let nothing in by the interface but answers.
-    sealed: bool = False
-    # The interface may carry a family that we do not. One nftables chain seals both in any case.
-    seals_other_family: bool = False
     traces: Traces = field(default_factory=Traces, compare=False)
-    # Masquerade what these send to one of the `Nodes` outside the interface, if nobody else has.
-    pod_networks: tuple[Network, ...] = ()
-    # What no translation matches is mapped by the first of these that holds it. Outbound, that is only TCP
-    # that this host opens, and it can leave by no other way. Inbound, all else that arrives is dropped.
-    remapped: tuple[Remap, ...] = ()
-    exempt: tuple[Exemption, ...] = ()  # outbound, from translations and from `remapped`
-    routed: tuple[Network, ...] = ()  # outbound, parts of `remapped` that enter the interface as they are
-    # Inbound, drop all that is not relayed, as `remapped` does too.
-    is_strict: bool = False
-    balancers: tuple[Balancer, ...] = ()  # in either family, whatever `families` has
-    refuses: bool = False  # outbound, a translation may be `REFUSED`
-    refused_networks: tuple[Network, ...] = ()  # outbound, where no translation matches
+
+    def mss(self, family: int) -> int:
+        return self.path_mtu - (40 if family == 4 else 60)
 
     def remap(self, destination: Destination) -> Address | None:
-        """Where `remapped` sends a connection, if anywhere."""
-        if any(exemption.covers(destination) for exemption in self.exempt):
-            return None
-        address = destination.address
-        if any(address in network for network in self.routed):
-            return None
-        return next((each.apply(address) for each in self.remapped if address in each.network), None)
-
-    @property
-    def drops_unlisted(self) -> bool:
-        return self.inbound and (self.is_strict or bool(self.remapped))
+        """Where a connection goes that no translation matches, if not to where it was dialled."""
+        return None
 
     @property
     def remaps_outbound(self) -> bool:
-        return bool(self.remapped) and not self.inbound
+        return False
+
+    @property
+    def pod_families(self) -> list[int]:
+        """Those in which we keep the `Nodes`."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboundFrame(_Common):
+    """Translates the TCP ports that this host dials, and masquerades what leaves by the interface."""
+
+    # TCP that no translation matches is mapped by the first of these that holds it, and has no other way out.
+    remapped: tuple[Remap, ...] = ()
+    exempt: tuple[Exemption, ...] = ()  # from translations and from `remapped`
+    routed: tuple[Network, ...] = ()  # parts of `remapped` that enter the interface as they are
+    refuses: bool = False  # a translation may be `REFUSED`
+    refused_networks: tuple[Network, ...] = ()  # where no translation matches
+    seal: Seal | None = None
+
+    balancers: ClassVar[tuple[Balancer, ...]] = ()
+
+    def remap(self, destination: Destination) -> Address | None:
+        is_exempt = any(exemption.covers(destination) for exemption in self.exempt)
+        is_routed = any(destination.address in network for network in self.routed)
+        return None if is_exempt or is_routed else _remap(destination.address, self.remapped)
+
+    @property
+    def remaps_outbound(self) -> bool:
+        return bool(self.remapped)
 
     @property
     def confines(self) -> bool:
         """Whether we drop the packets that have escaped translation, and would leave by another way."""
-        return not self.inbound and (self.sealed or bool(self.remapped))
+        return bool(self.seal or self.remapped)
 
     @property
     def closed(self) -> tuple[Network, ...]:
-        """Outbound, what this host has dialled in these networks is translated, exempt or refused."""
+        """What this host has dialled in these networks is translated, exempt or refused."""
         return *(network for network, _ in self.remapped), *self.refused_networks
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayFrame(_Common):
+    """Translates whole addresses as they arrive by the interface, and masquerades them on to other hosts."""
+
+    # Relayed only where a translation matches. The rest is dropped, not rejected,
+    # so that a connect which is just ahead of its rule succeeds on a retransmit.
+    guarded: tuple[Network, ...]
+    relayed: tuple[Network, ...] = ()  # with their own addresses
+    remapped: tuple[Remap, ...] = ()  # what no translation matches, by the first of these that holds it
+    is_strict: bool = False  # drop all that is not relayed, even with nothing `remapped`
+    balancers: tuple[Balancer, ...] = ()  # in either family, whatever `families` has
+
+    exempt: ClassVar[tuple[Exemption, ...]] = ()
+
+    def remap(self, destination: Destination) -> Address | None:
+        return _remap(destination.address, self.remapped)
+
+    @property
+    def drops_unlisted(self) -> bool:
+        return self.is_strict or bool(self.remapped)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFrame(_Common):
+    """Translates whole addresses as they arrive by the interface, and masquerades what leaves by it."""
+
+    # These keep their addresses in the interface. What they send outside it to one of the `Nodes`
+    # is masqueraded, if nobody else has done so.
+    pod_networks: tuple[Network, ...] = ()
+    balancers: tuple[Balancer, ...] = ()
+
+    remapped: ClassVar[tuple[Remap, ...]] = ()
+    exempt: ClassVar[tuple[Exemption, ...]] = ()
 
     @property
     def pod_families(self) -> list[int]:
         return [n for n in self.families if any(network.version == n for network in self.pod_networks)]
 
-    def mss(self, family: int) -> int:
-        return self.path_mtu - (40 if family == 4 else 60)
+
+# Each can be asked for `remapped`, `exempt` and `balancers`. Where one is a ClassVar, it cannot be given.
+Frame = OutboundFrame | RelayFrame | NodeFrame
+
+
+def _remap(address: Address, remapped: tuple[Remap, ...]) -> Address | None:
+    return next((each.apply(address) for each in remapped if address in each.network), None)
 
 
 class Change(NamedTuple):
@@ -174,14 +221,36 @@ def merge(earlier: Changes, later: Changes) -> None:
             earlier[key] = Change(first.before, change.after)
 
 
+class Purpose(Enum):
+    """What a fixed rule is for."""
+
+    JUMP = auto()  # it leads packets to the translations, or deals with those that none matches
+    PREFIX = auto()  # it maps a whole network
+    EXEMPTION = auto()
+    MASQUERADE = auto()
+    FILTER = auto()  # it drops, or clamps
+    FLOW = auto()  # to a balancer
+
+
+class FixedRule(NamedTuple):
+    """A rule of the frame, or a stranger among ours."""
+
+    text: str  # in the backend's own words
+    purpose: Purpose | None = None  # of a surplus rule, known only if it is a flow's
+    network: Network | None = None  # if it is only for packets to this one
+    is_declaration: bool = False  # of a chain or a set
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass
 class Difference:
     """How the kernel differs from a ruleset. False when it does not."""
 
     translations: Changes = field(default_factory=dict)
-    # Fixed rules, and strangers among ours, in the backend's own words.
-    missing: list[str] = field(default_factory=list)
-    surplus: list[str] = field(default_factory=list)
+    missing: list[FixedRule] = field(default_factory=list)
+    surplus: list[FixedRule] = field(default_factory=list)
     # The translations are arranged otherwise, and for these networks no jump leads to them.
     rearranged: bool = False
     unlinked: list[Network] = field(default_factory=list)

@@ -7,8 +7,8 @@ from chains.addresses import Address, Destination
 from chains.foreign import iptables
 from chains.foreign.packet import End, Packet
 from chains.foreign.walk import END_OF_CHAIN, Action, BaseChain, Endings, follow
-from chains.nftables import script
-from chains.ruleset import Frame
+from chains.nftables import layout
+from chains.ruleset import Frame, OutboundFrame
 
 
 class Trip(NamedTuple):
@@ -53,7 +53,9 @@ def obstacles(chains: Iterable[BaseChain], trip: Trip, frame: Frame, backend: st
 def _met(chains: Iterable[BaseChain], trip: Trip, frame: Frame, backend: str) -> Iterator[Obstacle]:
     in_order = sorted(chains, key=_place)
     unmarked = {False: True, True: True}  # the first packet, and the answer
-    for hook, before, after in _inbound(trip, frame) if frame.inbound else _outbound(trip, frame):
+    for hook, before, after in (
+        _outbound(trip, frame) if isinstance(frame, OutboundFrame) else _inbound(trip, frame)
+    ):
         for chain in in_order:
             if chain.hook != hook or before.family not in chain.families:
                 continue
@@ -135,7 +137,7 @@ def _nat_priority(hook: str) -> int:
 def _our_priority(hook: str, backend: str) -> int:
     if backend != "nftables":
         return _nat_priority(hook)
-    return script.SNAT_PRIORITY if hook == "postrouting" else script.DNAT_PRIORITY
+    return layout.SNAT_PRIORITY if hook == "postrouting" else layout.DNAT_PRIORITY
 
 
 def _is_behind_ours(chain: BaseChain, packet: Packet, backend: str) -> bool:

@@ -1,6 +1,5 @@
 """Reading every table that a packet meets, of all three tools."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +10,11 @@ from chains.errors import KernelError, UnavailableError
 from chains.foreign import iptables, nftables
 from chains.foreign.walk import BaseChain
 from chains.iptables.tools import Tools
-from chains.nftables import script
-from chains.nftables.attributes import decode, text_in
+from chains.netlink import decode
+from chains.nftables import layout, library
+from chains.nftables.attributes import text_in
 from chains.nftables.backend import SPARE_TABLE
 from chains.nftables.channel import CHAINS, GET, IN_TABLE, TABLES
-from chains.nftables.library import Context
 from chains.nftables.objects import CHAIN_NAME, HOOK
 from chains.ruleset import Frame
 
@@ -39,7 +38,7 @@ class _Native(NamedTuple):
 
 def read(frame: Frame) -> Tables:
     tables = Tables([], [])
-    done = {("inet", script.TABLE), ("inet", SPARE_TABLE)}
+    done = {("inet", layout.TABLE), ("inet", SPARE_TABLE)}
     for variant in ("nft", "legacy"):
         for family in frame.families:
             tools = Tools(variant, family)
@@ -102,11 +101,6 @@ def _listing(table: _Native) -> list[Any]:
 
 
 def _list(end: float, kind: str, **which: str) -> list[Any]:
-    """Asks in JSON, so that a name stays a name."""
     if (seconds := end - time.monotonic()) < 1:
         raise KernelError(f"nft did not list it in {_SECONDS_FOR_ONE} s")
-    question = json.dumps({"nftables": [{"list": {kind: which}}]})
-    try:
-        return list(json.loads(Context(prints_json=True, seconds=seconds).run(question))["nftables"])
-    except ValueError:
-        raise KernelError("nft gave a listing that is not JSON") from None
+    return library.list_as_json(kind, which, seconds)

@@ -27,6 +27,7 @@ class _Reading(NamedTuple):
     family: int
     table: str
     found: Layout
+    wanted: Layout
     edit: Edit
     overtaken: list[Hook]
 
@@ -121,7 +122,7 @@ class Iptables:
         words = (self._frame.chain, rules.prefix(self._frame.chain), f"{self._frame.interface}\0")
         more = (rules.prefix(rules.nodes_chain(self._frame.chain)), _IN_POSTROUTING)
         self._witness = CommitWitness(
-            {table for _, table in self._needed}, words + more if self._frame.pod_networks else words
+            {table for _, table in self._needed}, words + more if self._frame.pod_families else words
         )
         return self._witness.fileno()
 
@@ -156,10 +157,10 @@ class Iptables:
             is_wanted = trees and (family, table) in self._needed
             wanted = _layout(self._frame, family, table, trees) if is_wanted else Layout()
             edit = restore.edit_between(saved, found, wanted)
-            yield _Reading(family, table, found, edit, restore.overtaken(saved, edit))
+            yield _Reading(family, table, found, wanted, edit, restore.overtaken(saved, edit))
 
     def _apply(self, reading: _Reading, trees: list[Tree]) -> None:
-        family, table, found, edit, _ = reading
+        family, table, found, _, edit, _ = reading
         try:
             if edit:
                 self._commit(family, table, edit.lines())
@@ -181,5 +182,5 @@ class Iptables:
 def _describe(readings: list[_Reading]) -> Difference:
     difference = Difference()
     for reading in readings:
-        difference.extend(restore.describe(reading.edit, reading.found))
+        difference.extend(restore.describe(reading.edit, reading.found, reading.wanted))
     return difference

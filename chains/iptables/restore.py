@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from chains.iptables import rules
 from chains.iptables.rules import Hook, Layout
 from chains.iptables.save import Chains
-from chains.ruleset import Difference, changes_between
+from chains.ruleset import Difference, FixedRule, Purpose, changes_between
 
 # A user namespace's netlink buffer takes about 430 rules.
 _STAGE_LINES = 250
@@ -77,7 +77,7 @@ def overtaken(saved: Chains, edit: Edit) -> list[Hook]:
     return [] if is_last else [hook for hook in hooks if hook not in edit.unhook]
 
 
-def describe(edit: Edit, found: Layout) -> Difference:
+def describe(edit: Edit, found: Layout, wanted: Layout) -> Difference:
     """What the edit mends. A translation that only moves to another chain is not a changed one."""
     old = _count({name: found.chains.get(name, []) for name in [*edit.rewrite, *edit.delete]}, edit.unhook)
     new = _count(edit.rewrite, edit.hook)
@@ -89,7 +89,8 @@ def describe(edit: Edit, found: Layout) -> Difference:
         elif rules.parse_branch(rule):
             difference.rearranged = True
         else:
-            difference.surplus.append(f"-A {chain} {rule}" if chain else rule)
+            purpose = Purpose.FLOW if rules.is_of_a_flow(chain, rule) else None
+            difference.surplus.append(FixedRule(f"-A {chain} {rule}" if chain else rule, purpose))
     for chain, rule in new - old:
         if translation := rules.parse_translation(rule):
             after[translation[0]] = translation[1]
@@ -98,7 +99,9 @@ def describe(edit: Edit, found: Layout) -> Difference:
             if rules.jump_target(rule) not in edit.rewrite:
                 difference.unlinked.append(network)
         else:
-            difference.missing.append(f"-A {chain} {rule}")
+            # All else that a tree holds masquerades what goes to a node.
+            meaning = wanted.meanings.get((chain, rule), FixedRule(rule, Purpose.MASQUERADE))
+            difference.missing.append(meaning._replace(text=f"-A {chain} {rule}"))
     difference.translations = changes_between(before, after)
     difference.rearranged |= bool(edit) and not difference
     return difference
@@ -107,7 +110,7 @@ def describe(edit: Edit, found: Layout) -> Difference:
 def _count(chains: Chains, hooks: list[Hook]) -> Counter[Hook]:
     """Rules with their chain. A translation has none, since any chain of the tree may hold it."""
     listed = [
-        ("" if " -j DNAT " in rule and not name.endswith("-remote") else name, rule)
+        ("" if " -j DNAT " in rule and not name.endswith(("-remote", "-flows")) else name, rule)
         for name, lines in chains.items()
         for rule in lines
     ]

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from ipaddress import ip_network
+from typing import NamedTuple
 
 from chains.addresses import (
     ANY_PORT,
@@ -18,7 +19,19 @@ from chains.addresses import (
     spell_network,
 )
 from chains.iptables.save import Chains
-from chains.ruleset import EPHEMERAL_PORTS, RELAY_MARK, Frame, closed_port, is_refusal
+from chains.ruleset import (
+    EPHEMERAL_PORTS,
+    RELAY_MARK,
+    FixedRule,
+    Frame,
+    NodeFrame,
+    OutboundFrame,
+    Purpose,
+    RelayFrame,
+    Seal,
+    closed_port,
+    is_refusal,
+)
 
 TABLES = ("nat", "mangle")
 BUILT_IN_CHAINS = ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING")
@@ -27,6 +40,7 @@ _TRANSLATION = re.compile(
     r"-d ([^/ ]+)/(?:32|128)(?: -p tcp -m tcp --dport ([0-9]{1,5}))? -j DNAT --to-destination (\S+)"
 )
 _BRANCH = re.compile(r"-d ([^/ ]+)/([0-9]{1,3}) -j KDNAT-[-0-9a-f]+")
+_FLOW = re.compile(r"-d \S+ -p udp -m udp --sport \d+ (--dport \d+:\d+ -j DNAT .*|.* --random-fully)")
 _OUR_CHAIN = re.compile(r"KDNAT-[0-9a-f]{4}-")
 _MARK = f"{RELAY_MARK:#x}"
 _IS_RELAYED = f"-m connmark --mark {_MARK}/{_MARK}"
@@ -42,6 +56,22 @@ class Layout:
 
     chains: Chains = field(default_factory=dict)
     hooks: list[Hook] = field(default_factory=list)
+    # What each fixed rule is for, by its chain and its text. Empty for what was read from the kernel.
+    meanings: dict[tuple[str, str], FixedRule] = field(default_factory=dict)
+
+    def hook(self, hook: Hook, purpose: Purpose) -> None:
+        self.hooks.append(hook)
+        self.meanings[hook] = FixedRule(hook[1], purpose)
+
+
+class _Chain(NamedTuple):
+    """A fixed chain, and where it is called."""
+
+    built_in: str
+    match: str
+    name: str
+    purpose: Purpose  # of the call, and of each rule that has no other
+    rules: list[FixedRule]
 
 
 def prefix(chain: str) -> str:
@@ -89,6 +119,13 @@ def parse_branch(rule: str) -> Network | None:
     return ip_network((address, int(match[2])), strict=False)
 
 
+def is_of_a_flow(chain: str, rule: str) -> bool:
+    """Whether we could have written this rule for some balancer."""
+    if chain in BUILT_IN_CHAINS:
+        return jump_target(rule).endswith("-flows")
+    return chain.endswith("-flows") and bool(_FLOW.fullmatch(rule))
+
+
 def jump_target(rule: str) -> str:
     """The chain or target that a rule ends in, if nothing follows it."""
     *_, option, target = ["", "", *rule.rsplit(" ", 2)]
@@ -97,41 +134,26 @@ def jump_target(rule: str) -> str:
 
 def fixed_rules(frame: Frame, family: int, table: str) -> Layout:
     """The frame. The chain of translations, which it jumps to, is laid out by `Tree`."""
-    layout = Layout()
-    is_carried = family in frame.families
-
-    def hook(built_in: str, match: str, name: str, rules: list[str]) -> None:
-        if rules:
-            layout.chains[prefix(frame.chain) + name] = rules
-            layout.hooks.append((built_in, f"{match}-j {prefix(frame.chain)}{name}"))
-
-    if table == "nat":
-        flows = _flows(frame, family)
-        hook("OUTPUT", "", "flows", [translate for translate, _ in flows])
-        hook("POSTROUTING", "", "hide-flows", [hide for _, hide in flows])
-    if not (is_carried or (table == "mangle" and (frame.seals_other_family or frame.drops_unlisted))):
-        return layout
-    arriving = f"-i {frame.interface} "
+    layout, is_carried = Layout(), family in frame.families
     if table == "mangle":
-        hook("FORWARD", "", "relay", _relay(frame, family) if frame.inbound else [])
-        # Our own SYN limits what the other end sends, and its answer limits what we do.
-        clamp = [_clamp(frame, family)] if frame.path_mtu and is_carried and not frame.inbound else []
-        hook("PREROUTING", arriving, "clamp-in", clamp)
-        hook("POSTROUTING", f"-o {frame.interface} ", "clamp-out", clamp)
-        hook("PREROUTING", arriving, "seal", _seal(frame))
-        hook("POSTROUTING", "", "confine", _confine(frame, family) if is_carried else [])
-    elif frame.inbound:
-        hook("PREROUTING", arriving, "translate", _translate(frame, family))
-        hook("POSTROUTING", "", "hide", _hide(frame, family))
-        layout.hooks += [
-            ("POSTROUTING", f"{source}! -o {frame.interface} -j {nodes_chain(frame.chain)}")
-            for source in _matches("-s", frame.pod_networks, family)
-        ]
+        chains = _filters(frame, family)
     else:
-        # Through one chain of ours, since nothing keeps two jumps of a built-in chain in order.
-        hook("OUTPUT", "", "remote", _remote(frame, family))
-        layout.hooks += [] if layout.hooks else [_output_jump(frame.chain)]
-        layout.hooks += [_plain_masquerade(frame.interface)] if frame.masquerade else []
+        chains = _flows(frame, family) + (_nat(frame, family) if is_carried else [])
+    for built_in, match, suffix, purpose, rules in chains:
+        if rules:
+            name = prefix(frame.chain) + suffix
+            layout.hook((built_in, f"{match}-j {name}"), purpose)
+            layout.chains[name] = [rule.text for rule in rules]
+            for rule in rules:
+                layout.meanings[name, rule.text] = rule._replace(purpose=rule.purpose or purpose)
+    if table == "nat" and is_carried and isinstance(frame, OutboundFrame):
+        if not layout.hooks:
+            layout.hook(_output_jump(frame.chain), Purpose.JUMP)
+        layout.hook(_plain_masquerade(frame.interface), Purpose.MASQUERADE)
+    if table == "nat" and is_carried and isinstance(frame, NodeFrame):
+        for source in _from(frame.pod_networks, family):
+            jump = f"{source}! -o {frame.interface} -j {nodes_chain(frame.chain)}"
+            layout.hook(("POSTROUTING", jump), Purpose.MASQUERADE)
     return layout
 
 
@@ -179,113 +201,143 @@ def _plain_masquerade(interface: str) -> Hook:
     return "POSTROUTING", f"-o {interface} -j MASQUERADE"
 
 
-def _translate(frame: Frame, family: int) -> list[str]:
+def _nat(frame: Frame, family: int) -> list[_Chain]:
+    if isinstance(frame, OutboundFrame):
+        # Through one chain of ours, since nothing keeps two jumps of a built-in chain in order.
+        return [_Chain("OUTPUT", "", "remote", Purpose.JUMP, _remote(frame, family))]
+    if isinstance(frame, RelayFrame):
+        translate, hide = _mark_and_translate(frame, family), [f"{_IS_RELAYED} -j MASQUERADE"]
+    else:
+        translate, leaving = [FixedRule(f"-j {frame.chain}")], f"-o {frame.interface}"
+        hide = [f"{source}{leaving} -j RETURN" for source in _from(frame.pod_networks, family)]
+        hide.append(f"{leaving} -j MASQUERADE")
+    return [
+        _Chain("PREROUTING", f"-i {frame.interface} ", "translate", Purpose.JUMP, translate),
+        _Chain("POSTROUTING", "", "hide", Purpose.MASQUERADE, list(map(FixedRule, hide))),
+    ]
+
+
+def _filters(frame: Frame, family: int) -> list[_Chain]:
+    arriving, leaving, is_carried = (
+        f"-i {frame.interface} ",
+        f"-o {frame.interface} ",
+        family in frame.families,
+    )
+    clamp = f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
+    if isinstance(frame, OutboundFrame):
+        # Our own SYN limits what the other end sends, and its answer limits what we do.
+        clamps = [FixedRule(clamp)] if frame.path_mtu and is_carried else []
+        is_sealed = frame.seal == Seal.BOTH or (frame.seal and is_carried)
+        seal = [FixedRule("-m conntrack ! --ctstate RELATED,ESTABLISHED -j DROP")] if is_sealed else []
+        confine = _confine(frame, family) if frame.confines and is_carried else []
+        return [
+            _Chain("PREROUTING", arriving, "clamp-in", Purpose.FILTER, clamps),
+            _Chain("POSTROUTING", leaving, "clamp-out", Purpose.FILTER, clamps),
+            _Chain("PREROUTING", arriving, "seal", Purpose.FILTER, seal),
+            _Chain("POSTROUTING", "", "confine", Purpose.FILTER, confine),
+        ]
+    guards = _guard(frame, family) if isinstance(frame, RelayFrame) else []
+    clamps = [FixedRule(side + clamp) for side in (arriving, leaving) if frame.path_mtu]
+    return [_Chain("FORWARD", "", "relay", Purpose.FILTER, clamps + guards)] if is_carried or guards else []
+
+
+def _flows(frame: Frame, family: int) -> list[_Chain]:
+    translate, hide = [], []
+    for end, ports, source in frame.balancers:
+        to, ours = [host_network(end.address)], f"-p udp -m udp --sport {source}"
+        translate += _to(to, family, f"{ours} --dport {ports[0]}:{ports[-1]} -j DNAT --to-destination {end}")
+        hide += _to(to, family, f"{ours} -m conntrack --ctstate DNAT -j MASQUERADE --random-fully")
+    return [
+        _Chain("OUTPUT", "", "flows", Purpose.FLOW, translate),
+        _Chain("POSTROUTING", "", "hide-flows", Purpose.FLOW, hide),
+    ]
+
+
+def _mark_and_translate(frame: RelayFrame, family: int) -> list[FixedRule]:
     mark = "-j CONNMARK --set-xmark"
     relayed = (*frame.guarded, *frame.relayed, *(network for network, _ in frame.remapped))
     return [
-        *(f"{to}{mark} {_MARK}/{_MARK}" for to in _matches("-d", relayed, family)),
-        f"-j {frame.chain}",
+        *_to(relayed, family, f"{mark} {_MARK}/{_MARK}"),
+        FixedRule(f"-j {frame.chain}"),
         *_netmaps(frame, family, ""),
         # A translation that matches ends the walk, so only strays get here.
-        *(f"{to}{mark} 0x0/{_MARK}" for to in _matches("-d", frame.guarded, family)),
+        *_to(frame.guarded, family, f"{mark} 0x0/{_MARK}"),
     ]
 
 
-def _flows(frame: Frame, family: int) -> list[tuple[str, str]]:
-    return [
-        (
-            f"{ours} --dport {ports[0]}:{ports[-1]} -j DNAT --to-destination {end}",
-            f"{ours} -m conntrack --ctstate DNAT -j MASQUERADE --random-fully",
-        )
-        for end, ports, source in frame.balancers
-        for to in _matches("-d", (host_network(end.address),), family)
-        for ours in [f"{to}-p udp -m udp --sport {source}"]
+def _guard(frame: RelayFrame, family: int) -> list[FixedRule]:
+    arriving = f"-i {frame.interface}"
+    guarded = [network for network in frame.guarded if network.version == family]
+    drops = [
+        *_to(guarded, family, f"{arriving} -j DROP"),
+        # The rules of the gateway before us may still translate the address of a node that has gone.
+        *(
+            FixedRule(f"{arriving} -m conntrack --ctorigdst {spell_network(each)} -j DROP", network=each)
+            for each in guarded
+        ),
     ]
+    if frame.drops_unlisted:
+        drops.append(FixedRule(f"{arriving} -j DROP"))
+    # A stream that began under that gateway has no mark.
+    passes = ["-m conntrack --ctstate RELATED,ESTABLISHED -j RETURN", f"{_IS_RELAYED} -j RETURN"]
+    return [*map(FixedRule, passes), *drops] if drops else []
 
 
-def _remote(frame: Frame, family: int) -> list[str]:
-    refuse = f"-j DNAT --to-destination {closed_port(family)}"
+def _remote(frame: OutboundFrame, family: int) -> list[FixedRule]:
     rules = [
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
         *_netmaps(frame, family, "-p tcp -m tcp --tcp-flags SYN,ACK SYN "),
         # Any other may hold data for the seed or for the far end, so neither may have it.
-        *(f"{to}{_DIALLED_HERE}{refuse}" for to in _matches("-d", frame.closed, family)),
+        *_to(frame.closed, family, f"{_DIALLED_HERE}-j DNAT --to-destination {closed_port(family)}"),
     ]
-    routed = [f"{to}-j RETURN" for to in _matches("-d", frame.routed, family)]
-    return [*_exempt(frame, family), f"-j {frame.chain}", *routed, *rules] if rules else []
+    exempt = _exempt(frame, family, Purpose.EXEMPTION)
+    routed = _to(frame.routed, family, "-j RETURN", Purpose.EXEMPTION)
+    return [*exempt, FixedRule(f"-j {frame.chain}"), *routed, *rules] if rules else []
 
 
-def _exempt(frame: Frame, family: int) -> list[str]:
-    return [
-        f"{to}{f'-p tcp -m tcp --dport {port} ' if port else ''}-j RETURN"
-        for network, port in frame.exempt
-        for to in (_matches("-d", (network,), family) if network else [""])
-    ]
+def _exempt(frame: OutboundFrame, family: int, purpose: Purpose) -> list[FixedRule]:
+    rules = []
+    for network, port in frame.exempt:
+        rest = f"-p tcp -m tcp --dport {port} -j RETURN" if port else "-j RETURN"
+        rules += _to([network], family, rest, purpose) if network else [FixedRule(rest, purpose)]
+    return rules
 
 
-def _netmaps(frame: Frame, family: int, match: str) -> list[str]:
-    return [
-        f"{to}{match}-j NETMAP --to {spell(onto.network_address)}/{onto.prefixlen}"
-        for network, onto in frame.remapped
-        for to in _matches("-d", (network,), family)
-    ]
+def _netmaps(frame: Frame, family: int, match: str) -> Iterator[FixedRule]:
+    for network, onto in frame.remapped:
+        netmap = f"-j NETMAP --to {spell(onto.network_address)}/{onto.prefixlen}"
+        yield from _to([network], family, match + netmap, Purpose.PREFIX)
 
 
-def _confine(frame: Frame, family: int) -> list[str]:
+def _confine(frame: OutboundFrame, family: int) -> list[FixedRule]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
-    if not frame.confines:
-        return []
-    networks = _matches("-d", tuple(network for network, _ in frame.remapped), family)
-    transits = _matches("-d", tuple(onto for _, onto in frame.remapped), family)
-    drop_invalid = "-m conntrack --ctstate INVALID -j DROP"
+    leaving, drop_invalid = f"-o {frame.interface}", "-m conntrack --ctstate INVALID -j DROP"
     return [
-        *(f"{to}! -o {frame.interface} -m conntrack --ctstate DNAT -j DROP" for to in transits),
-        "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN",
-        *(f"{to}-o {frame.interface} -j RETURN" for to in _matches("-d", frame.routed, family)),
-        *(f"{to}-o {frame.interface} -j DROP" for to in networks),
-        *_exempt(frame, family),
-        *(f"{to}{_DIALLED_HERE}{drop_invalid}" for to in _matches("-d", frame.closed, family)),
-        f"! -o {frame.interface} {_DIALLED_HERE}! --tcp-flags FIN,RST NONE {drop_invalid}",
+        *_to(
+            (onto for _, onto in frame.remapped), family, f"! {leaving} -m conntrack --ctstate DNAT -j DROP"
+        ),
+        FixedRule("-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN"),
+        *_to(frame.routed, family, f"{leaving} -j RETURN"),
+        *_to((network for network, _ in frame.remapped), family, f"{leaving} -j DROP"),
+        *_exempt(frame, family, Purpose.FILTER),
+        *_to(frame.closed, family, f"{_DIALLED_HERE}{drop_invalid}"),
+        FixedRule(f"! {leaving} {_DIALLED_HERE}! --tcp-flags FIN,RST NONE {drop_invalid}"),
     ]
 
 
-def _hide(frame: Frame, family: int) -> list[str]:
-    leaving = f"-o {frame.interface}"
-    rules = [f"{_IS_RELAYED} -j MASQUERADE"] if frame.guarded or frame.relayed else []
-    if frame.masquerade:
-        rules += [f"{source}{leaving} -j RETURN" for source in _matches("-s", frame.keep_sources, family)]
-        rules.append(f"{leaving} -j MASQUERADE")
-    return rules
-
-
-def _clamp(frame: Frame, family: int) -> str:
-    return f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
-
-
-def _relay(frame: Frame, family: int) -> list[str]:
-    rules = [f"{side} {frame.interface} {_clamp(frame, family)}" for side in ("-i", "-o") if frame.path_mtu]
-    if (guarded := _matches("-d", frame.guarded, family)) or frame.drops_unlisted:
-        # A stream that began under the gateway before us has no mark.
-        rules += ["-m conntrack --ctstate RELATED,ESTABLISHED -j RETURN", f"{_IS_RELAYED} -j RETURN"]
-        rules += [f"{to}-i {frame.interface} -j DROP" for to in guarded]
-        # That gateway's rules may still translate the address of a node that has gone.
-        rules += [
-            f"-i {frame.interface} -m conntrack --ctorigdst {spell_network(network)} -j DROP"
-            for network in frame.guarded
-            if network.version == family
-        ]
-        rules += [f"-i {frame.interface} -j DROP"] if frame.drops_unlisted else []
-    return rules
-
-
-def _seal(frame: Frame) -> list[str]:
-    return ["-m conntrack ! --ctstate RELATED,ESTABLISHED -j DROP"] if frame.sealed else []
-
-
-def _matches(option: str, networks: tuple[Network, ...], family: int) -> list[str]:
-    """A match for each network of the family. iptables-save leaves out one that matches everything."""
+def _to(
+    networks: Iterable[Network], family: int, rest: str, purpose: Purpose | None = None
+) -> list[FixedRule]:
+    """A rule for packets to each network of the family."""
     return [
-        f"{option} {spell(network.network_address)}/{network.prefixlen} " if network.prefixlen else ""
-        for network in networks
-        if network.version == family
+        FixedRule(_match("-d", each) + rest, purpose, each) for each in networks if each.version == family
     ]
+
+
+def _from(networks: Iterable[Network], family: int) -> list[str]:
+    return [_match("-s", network) for network in networks if network.version == family]
+
+
+def _match(option: str, network: Network) -> str:
+    """iptables-save leaves out one that matches everything."""
+    return f"{option} {spell(network.network_address)}/{network.prefixlen} " if network.prefixlen else ""

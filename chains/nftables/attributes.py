@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from chains.netlink import NESTED, attribute, each_attribute
-from chains.netlink import decode as decode
+from chains.netlink import NESTED, attribute, decode, each_attribute
 
 LIST_ITEM = 1
 

@@ -9,7 +9,7 @@ from chains.nfnetlink import inet_tables_among
 from chains.nftables import commands, elements, layout, library, node_sets, reading
 from chains.nftables.channel import IN_TABLE, TABLES, Channel, Command
 from chains.nftables.layout import TABLE
-from chains.ruleset import Changes, Difference, Frame, NodeChanges, Nodes, Translations
+from chains.ruleset import Changes, Difference, FixedRule, Frame, NodeChanges, Nodes, Translations
 
 # Carries the packets while the real table is loaded in stages.
 SPARE_TABLE = f"{TABLE}-spare"
@@ -90,7 +90,7 @@ class Nftables:
     def _read(self, translations: Translations, nodes: Nodes, words: Mapping[int, str]) -> reading.Reading:
         found = reading.read(self._kernel(), self._frame, translations, nodes, words)
         if self._kernel().get(TABLES, {IN_TABLE: SPARE_TABLE}):
-            found.difference.surplus.append(f"table inet {SPARE_TABLE}")
+            found.difference.surplus.append(FixedRule(f"table inet {SPARE_TABLE}"))
         return found
 
     def _whole_table(self, translations: Translations, nodes: Nodes) -> list[Command]:

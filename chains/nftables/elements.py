@@ -12,7 +12,7 @@ from chains.nftables.attributes import LIST_ITEM, encode
 from chains.nftables.channel import DELETE, ELEMENTS, IN_TABLE, NEW, Channel, Command
 from chains.nftables.layout import TABLE, map_name, refused_name
 from chains.nftables.statements import ADDRESS_BYTES
-from chains.ruleset import REFUSED, Change, Changes, Difference, Translations
+from chains.ruleset import REFUSED, Change, Changes, Difference, FixedRule, Translations
 
 # In one command: so many fit an attribute's 64 kB.
 MOST_CHANGES = 500
@@ -98,7 +98,7 @@ def compare(found: dict[str, list[tuple[Element, bool]]], translations: Translat
                 held[key] = value
             else:
                 words = f"{_destination(key, size)} : {ip_address(value)}" if fits else key.hex() or "*"
-                difference.surplus.append(f"element: {words} in {name}, not as we write it")
+                difference.surplus.append(FixedRule(f"element: {words} in {name}, not as we write it"))
     for destination, to in translations.items():
         if (before := held.pop(_key(destination), None)) != to.packed:
             difference.translations[destination] = Change(ip_address(before) if before else None, to)
@@ -145,15 +145,3 @@ def _parse(item: bytes) -> tuple[Element, bool]:
     parts = decode(item)
     key, value = parts.pop(_KEY, b"")[ATTRIBUTE.size :], parts.pop(_DATA, b"")[ATTRIBUTE.size :]
     return (key, value), not any(any(parts.get(extra, b"")) for extra in _EXTRAS)
-
-
-class ElementWriter:
-    def __init__(self) -> None:
-        self._channel = Channel()
-
-    def commit(self, changes: Changes) -> None:
-        """All of them, or none."""
-        self._channel.commit(update(changes))
-
-    def close(self) -> None:
-        self._channel.close()

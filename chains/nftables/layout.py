@@ -1,6 +1,6 @@
 """What our table holds for a frame: its maps, its chains and their fixed rules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from chains.addresses import host_network
@@ -33,9 +33,21 @@ from chains.nftables.statements import (
     rule,
     unmark,
 )
-from chains.ruleset import EPHEMERAL_PORTS, RELAY_MARK, Frame, closed_port
+from chains.ruleset import (
+    EPHEMERAL_PORTS,
+    RELAY_MARK,
+    Balancer,
+    FixedRule,
+    Frame,
+    NodeFrame,
+    OutboundFrame,
+    Purpose,
+    RelayFrame,
+    closed_port,
+)
 
 TABLE = "kubeletdnat"
+FLOWS = "flows"
 _DIALLED_HERE = ports("tcp", "sport", EPHEMERAL_PORTS)
 
 # Just ahead of iptables' nat table (-100 and 100), as our iptables jump goes ahead of other rules.
@@ -44,6 +56,9 @@ SNAT_PRIORITY = 90
 _FILTER_PRIORITY = -150
 # The first chain that translates a source wins, and that should be the CNI's.
 _LAST_SNAT_PRIORITY = 200
+
+# A block is a set or a chain: its heading, and the lines between its braces.
+Blocks = dict[str, list[FixedRule]]
 
 
 def map_name(family: int) -> str:
@@ -59,117 +74,102 @@ def set_name(family: int) -> str:
 
 
 def sets(frame: Frame) -> list[Set]:
-    key = () if frame.inbound else ("inet_service",)
-    maps = [Set(map_name(n), (f"ipv{n}_addr", *key), f"ipv{n}_addr") for n in frame.families]
-    refused = [Set(refused_name(n), (f"ipv{n}_addr", *key)) for n in frame.families if frame.refuses]
-    return maps + refused + [Set(set_name(n), (f"ipv{n}_addr",)) for n in frame.pod_families]
+    is_outbound = isinstance(frame, OutboundFrame)
+    keys = {n: (f"ipv{n}_addr", "inet_service") if is_outbound else (f"ipv{n}_addr",) for n in frame.families}
+    every = [Set(map_name(n), key, f"ipv{n}_addr") for n, key in keys.items()]
+    if isinstance(frame, OutboundFrame) and frame.refuses:
+        every += [Set(refused_name(n), key) for n, key in keys.items()]
+    return every + [Set(set_name(n), keys[n], purpose=Purpose.MASQUERADE) for n in frame.pod_families]
 
 
 def chains(frame: Frame) -> list[Chain]:
-    entry = "prerouting" if frame.inbound else "output"
-    every = [
-        Chain("translate", "nat", entry, DNAT_PRIORITY, [*_translate(frame)]),
-        Chain("flows", "nat", "output", DNAT_PRIORITY, [*_flows(frame)]),
-        Chain("hide", "nat", "postrouting", SNAT_PRIORITY, [*_hide(frame)]),
-        Chain("hide-pods", "nat", "postrouting", _LAST_SNAT_PRIORITY, [*_hide_pods(frame)]),
-        Chain("relay", "filter", "forward", _FILTER_PRIORITY, [*_relay(frame)]),
-        Chain("clamp-in", "filter", "prerouting", _FILTER_PRIORITY, [*_clamp(frame, "iifname")]),
-        Chain("clamp-out", "filter", "postrouting", _FILTER_PRIORITY, [*_clamp(frame, "oifname")]),
-        Chain("confine", "filter", "postrouting", _FILTER_PRIORITY, [*_confine(frame)]),
-        Chain("seal", "filter", "prerouting", _FILTER_PRIORITY, [*_seal(frame)]),
-    ]
+    every = _outbound(frame) if isinstance(frame, OutboundFrame) else _inbound(frame)
     return [chain for chain in every if chain.rules]
 
 
-def _translate(frame: Frame) -> Iterator[Statement]:
-    if frame.inbound:
-        yield rule(interface("iifname", frame.interface, negated=True), RETURN)
-        for network in frame.guarded + frame.relayed:
-            yield rule(address("daddr", network), mark(RELAY_MARK))
-    yield from _exempt(frame)
+def blocks(frame: Frame) -> Blocks:
+    every = {each.heading: [FixedRule(each.text, each.purpose, is_declaration=True)] for each in sets(frame)}
+    for chain in chains(frame):
+        every[chain.heading] = [
+            FixedRule(chain.text, chain.purpose, is_declaration=True),
+            *(FixedRule(each.text, each.purpose or chain.purpose, each.network) for each in chain.rules),
+        ]
+    return every
+
+
+def flow_rules(balancer: Balancer) -> dict[str, Statement]:
+    """By their chains."""
+    end, numbers, source = balancer
+    ours = address("daddr", host_network(end.address)), port("udp", "sport", source)
+    return {
+        FLOWS: rule(*ours, ports("udp", "dport", numbers), dnat_to(end)),
+        "hide": rule(*ours, TRANSLATED, MASQUERADE_RANDOMLY, purpose=Purpose.FLOW),
+    }
+
+
+def _dnat(name: str, hook: str, rules: Iterable[Statement], purpose: Purpose = Purpose.JUMP) -> Chain:
+    return Chain(name, "nat", hook, DNAT_PRIORITY, [*rules], purpose)
+
+
+def _snat(name: str, rules: Iterable[Statement], priority: int = SNAT_PRIORITY) -> Chain:
+    return Chain(name, "nat", "postrouting", priority, [*rules], Purpose.MASQUERADE)
+
+
+def _filter(name: str, hook: str, rules: Iterable[Statement]) -> Chain:
+    return Chain(name, "filter", hook, _FILTER_PRIORITY, [*rules], Purpose.FILTER)
+
+
+def _masquerade(frame: Frame) -> Iterator[Statement]:
     for n in frame.families:
-        yield rule(dnat_by_map(n, map_name(n), with_port=not frame.inbound))
+        yield rule(family(n), interface("oifname", frame.interface), MASQUERADE)
+
+
+def _clamp(frame: Frame, *sides: Literal["iifname", "oifname"]) -> Iterator[Statement]:
+    for n in frame.families if frame.path_mtu else ():
+        for side in sides:
+            yield rule(family(n), interface(side, frame.interface), clamp_mss(frame.mss(n)))
+
+
+# Connections that this host dials
+
+
+def _outbound(frame: OutboundFrame) -> list[Chain]:
+    return [
+        _dnat("translate", "output", _translate_dialled(frame)),
+        _snat("hide", _masquerade(frame)),
+        # Our own SYN limits what the other end sends, and its answer limits what we do.
+        _filter("clamp-in", "prerouting", _clamp(frame, "iifname")),
+        _filter("clamp-out", "postrouting", _clamp(frame, "oifname")),
+        _filter("confine", "postrouting", _confine(frame) if frame.confines else ()),
+        _filter("seal", "prerouting", _seal(frame) if frame.seal else ()),
+    ]
+
+
+def _translate_dialled(frame: OutboundFrame) -> Iterator[Statement]:
+    yield from _exempt(frame, Purpose.EXEMPTION)
+    for n in frame.families:
+        yield rule(dnat_by_map(n, map_name(n), with_port=True))
         if frame.refuses:
             yield rule(destination_in(n, refused_name(n)), dnat_to(closed_port(n)))
     for network in frame.routed:
-        yield rule(address("daddr", network), RETURN)
+        yield rule(address("daddr", network), RETURN, purpose=Purpose.EXEMPTION)
     for network, onto in frame.remapped:
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
-        yield rule(address("daddr", network), mark(RELAY_MARK) if frame.inbound else SYN, dnat_prefix(onto))
-    if frame.inbound:
-        # A lookup that matches ends the chain, so only strays get here.
-        for network in frame.guarded:
-            yield rule(address("daddr", network), unmark(RELAY_MARK))
-        return
+        yield rule(address("daddr", network), SYN, dnat_prefix(onto), purpose=Purpose.PREFIX)
     # Any other packet may hold data for the seed or for the far end, so neither may have it.
     for network in frame.closed:
         yield rule(address("daddr", network), _DIALLED_HERE, dnat_to(closed_port(network.version)))
 
 
-def _exempt(frame: Frame) -> Iterator[Statement]:
-    for to, number in frame.exempt:
-        yield rule(
-            *[address("daddr", to)] if to else [], *[port("tcp", "dport", number)] if number else [], RETURN
-        )
+def _exempt(frame: OutboundFrame, purpose: Purpose) -> Iterator[Statement]:
+    for network, number in frame.exempt:
+        to = [address("daddr", network)] if network else []
+        at = [port("tcp", "dport", number)] if number else []
+        yield rule(*to, *at, RETURN, purpose=purpose)
 
 
-def _flows(frame: Frame) -> Iterator[Statement]:
-    for end, numbers, source in frame.balancers:
-        ours = address("daddr", host_network(end.address)), port("udp", "sport", source)
-        yield rule(*ours, ports("udp", "dport", numbers), dnat_to(end))
-
-
-def _hide(frame: Frame) -> Iterator[Statement]:
-    leaving = interface("oifname", frame.interface)
-    for end, _, source in frame.balancers:
-        ours = address("daddr", host_network(end.address)), port("udp", "sport", source)
-        yield rule(*ours, TRANSLATED, MASQUERADE_RANDOMLY)
-    if frame.guarded or frame.relayed:
-        yield rule(marked(RELAY_MARK), MASQUERADE)
-    if frame.masquerade:
-        for network in frame.keep_sources:
-            yield rule(leaving, address("saddr", network), RETURN)
-        for n in frame.families:
-            yield rule(family(n), leaving, MASQUERADE)
-
-
-def _hide_pods(frame: Frame) -> Iterator[Statement]:
-    outside = interface("oifname", frame.interface, negated=True)
-    for network in frame.pod_networks:
-        if (n := network.version) in frame.families:
-            yield rule(address("saddr", network), outside, address_in("daddr", n, set_name(n)), MASQUERADE)
-
-
-def _relay(frame: Frame) -> Iterator[Statement]:
-    arriving, leaving = interface("iifname", frame.interface), interface("oifname", frame.interface)
-    if frame.path_mtu and frame.inbound:
-        for n in frame.families:
-            yield rule(family(n), arriving, clamp_mss(frame.mss(n)))
-            yield rule(family(n), leaving, clamp_mss(frame.mss(n)))
-    if frame.guarded:
-        # A stream that began under the gateway before us has no mark.
-        yield rule(ESTABLISHED, RETURN)
-        yield rule(marked(RELAY_MARK), RETURN)
-        for network in frame.guarded:
-            yield rule(arriving, address("daddr", network), DROP)
-        # That gateway's rules may still translate the address of a node that has gone.
-        for network in frame.guarded:
-            yield rule(arriving, dialled(network), DROP)
-        if frame.drops_unlisted:
-            yield rule(arriving, DROP)
-
-
-def _clamp(frame: Frame, side: Literal["iifname", "oifname"]) -> Iterator[Statement]:
-    """Our own SYN limits what the other end sends, and its answer limits what we do."""
-    if frame.path_mtu and not frame.inbound:
-        for n in frame.families:
-            yield rule(family(n), interface(side, frame.interface), clamp_mss(frame.mss(n)))
-
-
-def _confine(frame: Frame) -> Iterator[Statement]:
+def _confine(frame: OutboundFrame) -> Iterator[Statement]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
-    if not frame.confines:
-        return
     outside = interface("oifname", frame.interface, negated=True)
     for _, onto in frame.remapped:
         yield rule(address("daddr", onto), outside, TRANSLATED, DROP)
@@ -180,15 +180,78 @@ def _confine(frame: Frame) -> Iterator[Statement]:
     for network, _ in frame.remapped:
         yield rule(address("daddr", network), interface("oifname", frame.interface), DROP)
     # An invalid packet is never translated, so it would go to whatever has its address in the seed.
-    yield from _exempt(frame)
+    yield from _exempt(frame, Purpose.FILTER)
     for network in frame.closed:
         yield rule(address("daddr", network), _DIALLED_HERE, INVALID, DROP)
     # Elsewhere data must pass: it may be that of a stream with the seed, of which conntrack has lost track.
     yield rule(outside, _DIALLED_HERE, CLOSING, INVALID, DROP)
 
 
-def _seal(frame: Frame) -> Iterator[Statement]:
-    if frame.sealed:
-        arriving = interface("iifname", frame.interface)
-        yield rule(arriving, ESTABLISHED, RETURN)
+def _seal(frame: OutboundFrame) -> Iterator[Statement]:
+    arriving = interface("iifname", frame.interface)
+    yield rule(arriving, ESTABLISHED, RETURN)
+    yield rule(arriving, DROP)
+
+
+# Packets that arrive by the interface
+
+
+def _inbound(frame: RelayFrame | NodeFrame) -> list[Chain]:
+    flows = [flow_rules(each) for each in frame.balancers]
+    translate = [rule(interface("iifname", frame.interface, negated=True), RETURN)]
+    lookups = [rule(dnat_by_map(n, map_name(n), with_port=False)) for n in frame.families]
+    hide, hide_pods = [each["hide"] for each in flows], []
+    relay = [*_clamp(frame, "iifname", "oifname")]
+    if isinstance(frame, RelayFrame):
+        translate += _mark_around(lookups, frame)
+        hide.append(rule(marked(RELAY_MARK), MASQUERADE))
+        relay += _guard(frame)
+    else:
+        translate += lookups
+        hide += [*_spare_pods(frame), *_masquerade(frame)]
+        hide_pods = [*_hide_pods(frame)]
+    return [
+        _dnat("translate", "prerouting", translate),
+        _dnat(FLOWS, "output", (each[FLOWS] for each in flows), Purpose.FLOW),
+        _snat("hide", hide),
+        _snat("hide-pods", hide_pods, _LAST_SNAT_PRIORITY),
+        _filter("relay", "forward", relay),
+    ]
+
+
+def _mark_around(lookups: list[Statement], frame: RelayFrame) -> Iterator[Statement]:
+    for network in frame.guarded + frame.relayed:
+        yield rule(address("daddr", network), mark(RELAY_MARK))
+    yield from lookups
+    for network, onto in frame.remapped:
+        yield rule(address("daddr", network), mark(RELAY_MARK), dnat_prefix(onto), purpose=Purpose.PREFIX)
+    # A lookup that matches ends the chain, so only strays get here.
+    for network in frame.guarded:
+        yield rule(address("daddr", network), unmark(RELAY_MARK))
+
+
+def _guard(frame: RelayFrame) -> Iterator[Statement]:
+    arriving = interface("iifname", frame.interface)
+    # A stream that began under the gateway before us has no mark.
+    yield rule(ESTABLISHED, RETURN)
+    yield rule(marked(RELAY_MARK), RETURN)
+    for network in frame.guarded:
+        yield rule(arriving, address("daddr", network), DROP)
+    # That gateway's rules may still translate the address of a node that has gone.
+    for network in frame.guarded:
+        yield rule(arriving, dialled(network), DROP)
+    if frame.drops_unlisted:
         yield rule(arriving, DROP)
+
+
+def _spare_pods(frame: NodeFrame) -> Iterator[Statement]:
+    for network in frame.pod_networks:
+        yield rule(interface("oifname", frame.interface), address("saddr", network), RETURN)
+
+
+def _hide_pods(frame: NodeFrame) -> Iterator[Statement]:
+    """A node's answer to a pod would enter the tunnel from an address that no peer accepts."""
+    outside = interface("oifname", frame.interface, negated=True)
+    for network in frame.pod_networks:
+        if (n := network.version) in frame.families:
+            yield rule(address("saddr", network), outside, address_in("daddr", n, set_name(n)), MASQUERADE)

@@ -7,7 +7,7 @@ from chains.addresses import Address
 from chains.nftables import elements
 from chains.nftables.channel import DELETE, NEW, Channel, Command
 from chains.nftables.layout import set_name
-from chains.ruleset import Difference, Frame, Nodes
+from chains.ruleset import Difference, FixedRule, Frame, Nodes, Purpose
 
 
 def fill(table: str, frame: Frame, addresses: Nodes) -> Iterator[Command]:
@@ -27,9 +27,11 @@ def compare(channel: Channel, frame: Frame, addresses: Nodes, declared: Containe
         name, wanted = set_name(n), {one.packed for one in addresses if one.version == n}
         found = elements.read(channel, name) if name in declared else []
         held = {key for (key, _), is_plain in found if is_plain}
-        difference.missing += [f"set {name}: {ip_address(key)}" for key in sorted(wanted - held)]
+        difference.missing += [
+            FixedRule(f"set {name}: {ip_address(key)}", Purpose.MASQUERADE) for key in sorted(wanted - held)
+        ]
         difference.surplus += [
-            f"set {name}: {ip_address(key) if len(key) in (4, 16) else key.hex() or '*'}"
+            FixedRule(f"set {name}: {ip_address(key) if len(key) in (4, 16) else key.hex() or '*'}")
             for (key, _), _ in found
             if key not in wanted
         ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from chains.nftables.attributes import UNSET, Attributes
 from chains.nftables.statements import Statement
+from chains.ruleset import Purpose
 
 # nft's number for each type, and the bytes that it takes in a key.
 _TYPES = {"ipv4_addr": (7, 4), "ipv6_addr": (8, 16), "inet_service": (13, 4)}
@@ -29,6 +30,7 @@ class Set(NamedTuple):
     name: str
     key: tuple[str, ...]
     value: str = ""
+    purpose: Purpose = Purpose.JUMP
 
     @property
     def heading(self) -> str:
@@ -75,6 +77,7 @@ class Chain(NamedTuple):
     hook: str
     priority: int
     rules: list[Statement]
+    purpose: Purpose | None = None
     policy: str = "accept"
 
     @property

@@ -8,6 +8,7 @@ from chains.addresses import Destination, Network, spell_network
 from chains.nftables import expressions as vm
 from chains.nftables.attributes import Attributes, Implied, Value
 from chains.nftables.expressions import REGISTER, expression
+from chains.ruleset import Purpose
 
 Side = Literal["saddr", "daddr"]
 Protocol = Literal["tcp", "udp"]
@@ -30,12 +31,16 @@ class Statement(NamedTuple):
     expressions: list[Attributes]
     # Matches that nft puts in unasked, once in a rule, before it looks into a header.
     needs: tuple["Statement", ...] = ()
+    network: Network | None = None  # the destination that it matches
+    purpose: Purpose | None = None  # if not that of its chain
 
 
-def rule(*statements: Statement) -> Statement:
+def rule(*statements: Statement, purpose: Purpose | None = None) -> Statement:
     steps = {step.text: step for each in statements for step in (*each.needs, each)}
     text = " ".join(each.text for each in statements)
-    return Statement(text, [each for step in steps.values() for each in step.expressions])
+    expressions = [each for step in steps.values() for each in step.expressions]
+    network = next((each.network for each in statements if each.network), None)
+    return Statement(text, expressions, network=network, purpose=purpose)
 
 
 def _word(number: int) -> bytes:
@@ -64,7 +69,8 @@ def interface(side: Literal["iifname", "oifname"], name: str, *, negated: bool =
 def address(side: Side, network: Network) -> Statement:
     n = network.version
     test = [_load_address(n, side, _bytes_compared(network)), *_within(network)]
-    return Statement(f"{_IP[n]} {side} {spell_network(network)}", test, (family(n),))
+    text = f"{_IP[n]} {side} {spell_network(network)}"
+    return Statement(text, test, (family(n),), network if side == "daddr" else None)
 
 
 def address_in(side: Side, version: int, set_name: str) -> Statement:
@@ -91,7 +97,7 @@ def _key(version: int, *, with_port: bool) -> Statement:
 def dialled(network: Network) -> Statement:
     """The destination before any translation."""
     load = expression("ct", dreg=REGISTER, key=_CT_DADDR[network.version], direction=_ORIGINAL)
-    return Statement(f"ct original {address('daddr', network).text}", [load, *_within(network)])
+    return Statement(f"ct original {address('daddr', network).text}", [load, *_within(network)], (), network)
 
 
 def port(protocol: Protocol, side: Literal["sport", "dport"], number: int) -> Statement:
@@ -188,9 +194,13 @@ def clamp_mss(most: int) -> Statement:
 
 
 def dnat_by_map(version: int, map_name: str, *, with_port: bool) -> Statement:
-    key, load, needs = _key(version, with_port=with_port)
-    steps = [*load, expression("lookup", set=map_name, sreg=REGISTER, dreg=REGISTER), vm.dnat(version)]
-    return Statement(f"dnat {_IP[version]} to {key} map @{map_name}", steps, needs)
+    key = _key(version, with_port=with_port)
+    steps = [
+        *key.expressions,
+        expression("lookup", set=map_name, sreg=REGISTER, dreg=REGISTER),
+        vm.dnat(version),
+    ]
+    return Statement(f"dnat {_IP[version]} to {key.text} map @{map_name}", steps, key.needs)
 
 
 def dnat_to(to: Destination) -> Statement:

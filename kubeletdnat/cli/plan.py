@@ -40,8 +40,8 @@ def _action(entry: TranslationDiff) -> str:
 def _others(desired: Desired, status: Status) -> Iterator[_Other]:
     drift = status.drift
     yield from (("interface", "change", what) for what in drift.link)
-    yield from (("fixed rules", "add", rule) for rule in drift.rules.missing)
-    yield from (("fixed rules", "remove", rule) for rule in drift.rules.surplus)
+    yield from (("fixed rules", "add", rule.text) for rule in drift.rules.missing)
+    yield from (("fixed rules", "remove", rule.text) for rule in drift.rules.surplus)
     for dialled in sorted(drift.rules.translations, key=Destination.sort_key):
         before, after = drift.rules.translations[dialled]
         if is_refusal(before) or is_refusal(after):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from chains.addresses import host_network, spell_network
+from chains.addresses import host_network
 from chains.ruleset import Remap
 from kubeletdnat.cli import documents, member_tables
 from kubeletdnat.cli.inspection import inspect
@@ -95,19 +95,12 @@ def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Ro
 
 
 def _why_not_remapped(remap: Remap, desired: Desired, status: Status) -> str:
-    """A lost rule that names only other remote networks does this one no harm."""
+    """A lost rule that serves another remote network does this one no harm."""
     drift, routing, config = status.drift, desired.routing, desired.config
-
-    def names(rule: str, each: Remap) -> bool:
-        return any(f" {spell_network(network)}" in rule for network in each)
-
+    others = {network for each in config.remote_networks for network in each} - {*remap}
     reasons = [
         {**routing.conflicts, **routing.unusable}.get(remap.to),
-        *(
-            f"the kernel lacks `{rule}`"
-            for rule in drift.rules.missing
-            if names(rule, remap) or not any(names(rule, each) for each in desired.config.remote_networks)
-        ),
+        *(f"the kernel lacks `{rule}`" for rule in drift.rules.missing if rule.network not in others),
         *(f"somebody has added `{rule}`" for rule in drift.rules.surplus),
         *(f"{sysctls.dotted(name)} is 0" for name in drift.forwarding),
         *(

@@ -86,11 +86,7 @@ def _checks(
         ("jump", netfilter.check_jump, True),
         ("remote-networks", remote.check_remote_networks, config.remote_networks),
         ("masquerade", netfilter.check_masquerade, True),
-        (
-            "filters",
-            netfilter.check_filters,
-            frame.path_mtu or frame.guarded or frame.sealed or frame.remapped,
-        ),
+        ("filters", netfilter.check_filters, netfilter.filter_duties(frame)),
         ("flows", netfilter.check_flows, frame.balancers),
         ("foreign-rules", foreign_rules.check_foreign_rules, True),
         ("interface", network.check_interface, True),

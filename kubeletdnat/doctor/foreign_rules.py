@@ -18,7 +18,7 @@ _ALLOW = "Add a rule to that chain that accepts these connections and their answ
 
 
 def check_foreign_rules(evidence: Evidence) -> Finding:
-    if surplus := [f"`{line[:_LONGEST_RULE]}`" for line in evidence.rules.surplus]:
+    if surplus := [f"`{rule.text[:_LONGEST_RULE]}`" for rule in evidence.rules.surplus]:
         return broken(f"among our rules is one that does not belong: {first_of(surplus)}", RESTORE)
     dialled_pods = [
         target.destination

@@ -1,28 +1,14 @@
 """Are our rules in the kernel?"""
 
-import re
-
 from chains.addresses import Destination
-from chains.ruleset import is_refusal
+from chains.ruleset import Frame, OutboundFrame, Purpose, RelayFrame, is_refusal
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 
-# A fixed rule tells its purpose by its chain, in either backend's language. The rest lead to translations.
-_PURPOSES = {
-    "flow": re.compile(r"^chain flows\b|KDNAT-\w+-(hide-)?flows\b| fully-random$"),
-    "masquerade": re.compile(r"^chain hide(-pods)?:|^set nodes[46]:|KDNAT-\w+-(hide|nodes)\b|-j MASQUERADE$"),
-    "filter": re.compile(r"^chain (relay|seal|confine|clamp-\w+):|KDNAT-\w+-(relay|seal|confine|clamp)\b"),
-    "prefix": re.compile(r" prefix to | -j NETMAP "),
-    "exemption": re.compile(r"^chain translate: (?!iifname).* return$|^-A KDNAT-\w+-remote .* -j RETURN$"),
-}
 
-
-def missing(evidence: Evidence, purpose: str) -> list[str]:
-    def purpose_of(line: str) -> str:
-        return next((name for name, pattern in _PURPOSES.items() if pattern.search(line)), "jump")
-
-    lines = [line for line in evidence.rules.missing if purpose_of(line) == purpose]
-    return [f"`{line}`" for line in sorted(lines, key=lambda line: ": type " in line)]  # declarations last
+def missing(evidence: Evidence, purpose: Purpose) -> list[str]:
+    rules = [rule for rule in evidence.rules.missing if rule.purpose == purpose]
+    return [f"`{rule}`" for rule in sorted(rules, key=lambda rule: rule.is_declaration)]
 
 
 def check_rule(evidence: Evidence) -> Finding:
@@ -56,13 +42,13 @@ def _instead(evidence: Evidence, key: Destination) -> str:
 def check_jump(evidence: Evidence) -> Finding:
     config = evidence.config
     packets = "connections made here" if config.role.dials else f"packets from {config.interface}"
-    if lacking := missing(evidence, "jump"):
+    if lacking := missing(evidence, Purpose.JUMP):
         return broken(f"{packets} miss our rules: the kernel lacks {first_of(lacking)}", RESTORE)
     return ok(f"{packets} meet our rules")
 
 
 def check_masquerade(evidence: Evidence) -> Finding:
-    if lacking := missing(evidence, "masquerade"):
+    if lacking := missing(evidence, Purpose.MASQUERADE):
         return broken(f"answers have no way back: the kernel lacks {first_of(lacking)}", RESTORE)
     if evidence.config.role.relays:
         return ok("relayed connections take this host's address")
@@ -70,22 +56,27 @@ def check_masquerade(evidence: Evidence) -> Finding:
 
 
 def check_flows(evidence: Evidence) -> Finding:
-    if lacking := missing(evidence, "flow"):
+    if lacking := missing(evidence, Purpose.FLOW):
         return broken(f"no new flow reaches a replica: the kernel lacks {first_of(lacking)}", RESTORE)
     endpoints = ", ".join(str(balancer.endpoint) for balancer in evidence.frame.balancers)
     return ok(f"each replica behind {endpoints} gets a UDP flow of its own")
 
 
+def filter_duties(frame: Frame) -> list[str]:
+    duties = [f"clamp TCP to MTU {frame.path_mtu}"] if frame.path_mtu else []
+    if isinstance(frame, RelayFrame):
+        duties.append("drop packets for unused access addresses")
+        if frame.drops_unlisted:
+            duties.append("forward to nothing that is not listed")
+    if isinstance(frame, OutboundFrame) and frame.seal:
+        duties.append("keep nodes from connecting to this pod")
+    if frame.remaps_outbound:
+        duties.append(f"confine remote networks to {frame.interface}")
+    return duties
+
+
 def check_filters(evidence: Evidence) -> Finding:
-    frame = evidence.frame
-    duties = (
-        (frame.path_mtu, f"clamp TCP to MTU {frame.path_mtu}"),
-        (frame.guarded, "drop packets for unused access addresses"),
-        (frame.sealed, "keep nodes from connecting to this pod"),
-        (frame.drops_unlisted, "forward to nothing that is not listed"),
-        (frame.remapped and not frame.inbound, f"confine remote networks to {frame.interface}"),
-    )
-    rules = "the rules that " + " and ".join(duty for applies, duty in duties if applies)
-    if lacking := missing(evidence, "filter"):
+    rules = "the rules that " + " and ".join(filter_duties(evidence.frame))
+    if lacking := missing(evidence, Purpose.FILTER):
         return broken(f"{rules} are incomplete: the kernel lacks {first_of(lacking)}", RESTORE)
     return ok(f"{rules} are in place")

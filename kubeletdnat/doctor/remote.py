@@ -1,5 +1,6 @@
 """Are the remote networks translated, and is what belongs to the seed left alone?"""
 
+from chains.ruleset import Purpose
 from kubeletdnat.doctor import netfilter
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, first_of, ok, warning
@@ -12,9 +13,9 @@ LEAVE_THE_HOST = (
 
 
 def check_remote_networks(evidence: Evidence) -> Finding:
-    if missing := netfilter.missing(evidence, "prefix"):
+    if missing := netfilter.missing(evidence, Purpose.PREFIX):
         return broken(f"a remote network is not translated: the kernel lacks {first_of(missing)}", RESTORE)
-    if missing := netfilter.missing(evidence, "exemption"):
+    if missing := netfilter.missing(evidence, Purpose.EXEMPTION):
         return broken(f"what should stay local is captured: the kernel lacks {first_of(missing)}", RESTORE)
     if captured := evidence.status.captured:
         flag = f"--keep-local {','.join(map(str, captured[:5]))}"

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from chains.addresses import SOCKET_FAMILY, Address, Network
 from chains.netlink import CREATE, EXCLUSIVE, SOL_NETLINK, Socket, attribute, decode
-from chains.netlink import NetlinkRefusalError as NetlinkRefusalError
 from kubeletdnat.plan.network import Link, Route
 
 _NEW_LINK, _DELETE_LINK, _GET_LINK, _SET_LINK = 16, 17, 18, 19

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from chains.addresses import Destination, Network, host_network, is_within
-from chains.ruleset import Balancer, Exemption, Frame, Remap
+from chains.ruleset import Balancer, Exemption, Frame, NodeFrame, OutboundFrame, RelayFrame, Remap, Seal
 from kubeletdnat.config import Config
 
 # Every IPv6 path carries this much, and nearly every tunnel.
@@ -22,43 +22,43 @@ def frame(
     refused_networks: tuple[Network, ...] = (),
 ) -> Frame:
     """`api` is where we reach the API server."""
-    role = config.role
+    place, path_mtu = (config.chain_name, config.interface, config.families), _mtu_inside(config)
     remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
+    flows = tuple(
+        Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)
+        for n, end in enumerate(balancers)
+    )
+    if config.role.has_node:
+        # Peers accept only pod and access addresses from a node, so all else must pass for the latter.
+        return NodeFrame(*place, path_mtu=path_mtu, pod_networks=config.cluster_cidrs, balancers=flows)
+    if config.role.relays:
+        return RelayFrame(
+            *place,
+            path_mtu=path_mtu,
+            guarded=config.access_networks,
+            relayed=config.routed_networks,
+            # It maps back what the control plane has mapped.
+            remapped=tuple(Remap(transit, network) for network, transit in remote),
+            is_strict=config.wireguard,
+            balancers=flows,
+        )
+    remapped = [network for network, _ in remote]
     lifelines = [
         Exemption(host_network(address), port)
         for address, port in sorted(api, key=Destination.sort_key)
-        if any(address in network for network, _ in remote)
+        if any(address in network for network in remapped)
     ]
-    remapped = [network for network, _ in remote] if role.dials else []
     routed = [each for each in config.routed_networks + config.tunnel_networks if is_within(each, remapped)]
-    pods = config.cluster_cidrs if role.has_node else ()
-    return Frame(
-        chain=config.chain_name,
-        interface=config.interface,
-        families=config.families,
-        inbound=not role.dials,
-        # Peers accept only pod and access addresses from a node, so all else must pass for the latter.
-        masquerade=not role.relays,
-        keep_sources=pods,
-        # A node's answer to a pod would enter the tunnel from an address that no peer accepts.
-        pod_networks=pods,
-        relayed=config.routes + (config.cluster_cidrs if config.wireguard else ()) if role.relays else (),
-        guarded=config.access_networks if role.relays else (),
-        path_mtu=_mtu_inside(config),
-        sealed=role.dials and (config.wireguard or config.seal),
-        # WireGuard itself lets no other family in.
-        seals_other_family=role.dials and config.seal and not config.wireguard,
-        # The gateway maps back what the control plane has mapped.
-        remapped=tuple(each if role.dials else Remap(each.to, each.network) for each in remote),
-        exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if role.dials and remote else (),
-        refuses=config.refuses,
+    return OutboundFrame(
+        *place,
+        path_mtu=path_mtu,
+        remapped=tuple(remote),
+        exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if remote else (),
         routed=tuple(each for each in dict.fromkeys(routed) if each not in refused_networks),
+        refuses=config.refuses,
         refused_networks=refused_networks,
-        is_strict=role.relays and config.wireguard,
-        balancers=tuple(
-            Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)
-            for n, end in enumerate(balancers)
-        ),
+        # WireGuard itself lets no other family in.
+        seal=Seal.CARRIED if config.wireguard else Seal.BOTH if config.seal else None,
     )
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from chains.addresses import Destination, Network
 from chains.conntrack import Connection, Conntrack, Suspects
-from chains.ruleset import Changes
+from chains.ruleset import Changes, OutboundFrame
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.sync.outcomes import Outcome, Scope
 
@@ -71,8 +71,9 @@ class Sweeper:
     def _is_stale(self, desired: Desired, scope: Scope, connection: Connection) -> bool:
         """Judged against the translations as they are now, which may have changed since the sweep began."""
         dialled, sent_to, frame = connection.dialled, connection.sent_to.address, desired.frame
-        key = Destination(dialled.address) if frame.inbound else dialled
+        is_outbound = isinstance(frame, OutboundFrame)
+        key = dialled if is_outbound else Destination(dialled.address)
         if wanted := desired.translations.get(key) or frame.remap(dialled):
             return sent_to != wanted or scope == Scope.PATH
-        in_the_tunnel = dialled.address if frame.inbound else sent_to
+        in_the_tunnel = sent_to if is_outbound else dialled.address
         return sent_to != dialled.address and any(in_the_tunnel in network for network in self._networks)

@@ -8,7 +8,7 @@ from itertools import islice
 from chains import choice
 from chains.addresses import Address
 from chains.errors import TooLargeError
-from chains.ruleset import Changes, Difference, Frame, merge
+from chains.ruleset import Changes, Difference, Frame, OutboundFrame, merge
 from kubeletdnat.plan.desired import Delta, Desired
 from kubeletdnat.sync.outcomes import EXAMPLES, Outcome, Result, Scope
 
@@ -41,7 +41,7 @@ class Rules:
         Remote networks need none. And those of an earlier run may capture what the API server needs.
         """
         frame = desired.frame
-        if frame.inbound or not (frame.remapped or self._backend.holds_rules()):
+        if not isinstance(frame, OutboundFrame) or not (frame.remapped or self._backend.holds_rules()):
             return Outcome()
         found = self._backend.compare({})
         if not (found.surplus or (frame.remapped and found.missing)):
@@ -82,8 +82,8 @@ class Rules:
             "examples": [
                 f"{key} -> {after or 'none'}" for key, (_, after) in islice(changes.items(), EXAMPLES)
             ],
-            "missing": written.missing[:EXAMPLES],
-            "surplus": written.surplus[:EXAMPLES],
+            "missing": list(map(str, written.missing[:EXAMPLES])),
+            "surplus": list(map(str, written.surplus[:EXAMPLES])),
         }
         is_repair = bool(written.missing or written.surplus or not planned or changes.keys() - planned.keys())
         return Outcome(result, details, is_repair and not was_reframed, committed_at=now)

@@ -10,9 +10,10 @@ from functools import partial
 from chains.addresses import Address
 from chains.conntrack import Conntrack
 from chains.errors import KernelError
+from chains.netlink import NetlinkRefusalError
 from kubeletdnat.config import Config
 from kubeletdnat.host import sockets
-from kubeletdnat.host.netlink import Netlink, NetlinkRefusalError
+from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.network import Link
 from kubeletdnat.wireguard import keys, wg

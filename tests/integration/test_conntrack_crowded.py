@@ -57,7 +57,7 @@ def test_the_table_is_never_held_in_memory(tracker, conntrack):
     leave_unanswered(tracker, strangers(5000))
     tracemalloc.start()
     try:
-        assert conntrack.forget_unanswered(4, lambda seen: str(seen.dialled) == "172.16.0.9:10250") == 1
+        assert sum(conntrack.sweep(4, lambda seen: str(seen.dialled) == "172.16.0.9:10250")) == 1
         assert tracemalloc.get_traced_memory()[1] < 400_000
     finally:
         tracemalloc.stop()
@@ -93,7 +93,7 @@ def test_a_connection_that_is_answered_after_the_dump_stays(tracker, conntrack):
         server.bind(("127.0.0.1", 53))
         with tracker.socket(socket.AF_INET, socket.SOCK_DGRAM) as client:
             client.sendto(b"?", ("127.0.0.1", 53))
-            assert conntrack.forget_unanswered(4, lambda _: server.sendto(*server.recvfrom(1)) > 0) == 0
+            assert sum(conntrack.sweep(4, lambda _: server.sendto(*server.recvfrom(1)) > 0)) == 0
     assert "dport=53" in tracker.sh("conntrack -L")
 
 
@@ -106,7 +106,7 @@ def test_entries_in_zones_and_without_ports_go_too(tracker, conntrack):
     with tracker.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as ping:
         ping.sendto(b"\x08\0\0\0\0\x05\0\x01", ("203.0.113.3", 0))
     seen = set()
-    assert conntrack.forget_unanswered(4, lambda each: not seen.add(str(each.dialled))) == 3
+    assert sum(conntrack.sweep(4, lambda each: not seen.add(str(each.dialled)))) == 3
     assert seen == {"203.0.113.1:10250", "203.0.113.2:10250", "203.0.113.3"}
 
 
@@ -120,7 +120,7 @@ def test_a_sweep_that_is_paused_or_dropped_disturbs_no_other_call(tracker, connt
     )
     assert conntrack.look_up(source, dialled) == (dialled, dialled, source)
     sweep.close()
-    assert conntrack.forget_unanswered(4, lambda _: True) == 2000
+    assert sum(conntrack.sweep(4, lambda _: True)) == 2000
     assert conntrack.look_up(source, dialled) is None
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from chains.addresses import Destination
 from chains.foreign import survey, tables
-from chains.ruleset import Frame
+from chains.ruleset import OutboundFrame
 from tests.integration.patient import ACCESS, INTERNAL, Patient
 from tests.lab import ACCESS_V4
 from tests.lab.addresses import POD, SEED
 
-FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
+FRAME = OutboundFrame("node-access-dnat", "tun0", (4,))
 TRIP = survey.Trip(Destination(ip_address(INTERNAL), 10250), ip_address(ACCESS), ip_address(POD), "eth0")
 KUBELET = "-p tcp --dport 10250"
 

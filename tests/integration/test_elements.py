@@ -10,14 +10,14 @@ from chains.addresses import ANY_PORT, Destination
 from chains.errors import KernelError
 from chains.nftables.backend import Nftables
 from chains.nftables.elements import MOST_CHANGES
-from chains.ruleset import Change, Frame, changes_between
+from chains.ruleset import Change, NodeFrame, OutboundFrame, changes_between
 
 FIRST = {4: IPv4Address("10.1.0.1"), 6: IPv6Address("2001:db8::1")}
 HERE, THERE = IPv4Address("10.254.0.1"), IPv4Address("10.254.0.2")
 
 
 def opened(*, inbound=False):
-    return closing(Nftables(Frame("node-access-dnat", "tun0", (4, 6), inbound=inbound)))
+    return closing(Nftables((NodeFrame if inbound else OutboundFrame)("node-access-dnat", "tun0", (4, 6))))
 
 
 @pytest.mark.parametrize("inbound", [False, True])

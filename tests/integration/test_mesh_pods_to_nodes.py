@@ -106,9 +106,9 @@ def test_thousands_of_addresses_load_and_change_in_a_user_namespace(host, backen
     script = f"""
 from ipaddress import ip_address, ip_network
 from chains.choice import every_backend
-from chains.ruleset import Frame
+from chains.ruleset import NodeFrame
 
-frame = Frame("chain", "mesh0", (4,), inbound=True, pod_networks=(ip_network("10.244.0.0/16"),))
+frame = NodeFrame("chain", "mesh0", (4,), pod_networks=(ip_network("10.244.0.0/16"),))
 for first in ("10.1.0.1", "10.1.4.1"):
     (backend,) = (each for each in every_backend(frame, 512) if each.name == "{backend}")
     nodes = [ip_address(first) + number for number in range(2000)]

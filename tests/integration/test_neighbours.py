@@ -9,8 +9,7 @@ from chains import choice, netlink, nfnetlink, process
 from chains.addresses import Destination
 from chains.errors import KernelError
 from chains.foreign import tables
-from chains.nftables.library import Context
-from chains.ruleset import Frame
+from chains.ruleset import OutboundFrame
 from tests.integration.files import from_file
 from tests.integration.patient import INTERNAL, WORKER, Diagnosis, Patient
 from tests.lab import debian13, eventually, find
@@ -18,7 +17,7 @@ from tests.lab.mesh import PATIENCE
 
 NEWER_SET = "add table ip lab_newer\nadd set ip lab_newer s { type ipv4_addr; }\n"
 FILTER = "type filter hook output priority 0;"
-FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
+FRAME = OutboundFrame("node-access-dnat", "tun0", (4,))
 
 
 def flush_and_await_repair(host):
@@ -157,10 +156,3 @@ def test_our_iptables_chains_are_found_behind_a_crowd_of_others(host, role):
         assert nfnetlink.any_chain_mentions("KDNAT-") == (role == "gateway")
     host.kubeletdnat("cleanup")
     assert host.netfilter() == {}
-
-
-def test_a_context_that_prints_json_takes_both_of_nfts_languages(host):
-    with host.enter(), closing(Context(prints_json=True)) as nft:
-        nft.run("add table inet lab_made")
-        assert '"name": "lab_made"' in nft.run("list tables")
-        assert nft.run('{"nftables": [{"list": {"tables": {}}}]}') == nft.run("list tables")

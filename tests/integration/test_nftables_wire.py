@@ -9,18 +9,19 @@ import pytest
 from chains import nfnetlink
 from chains.addresses import ANY_PORT, Destination
 from chains.netlink import decode
-from chains.nftables import commands, listing, script
+from chains.nftables import commands, layout, script
 from chains.nftables import statements as say
 from chains.nftables.backend import Nftables
 from chains.nftables.channel import CHAINS, GET, RULES, SETS, Channel
 from chains.nftables.objects import Chain, Set
-from chains.ruleset import Balancer, Exemption, Frame, Remap
+from chains.ruleset import Balancer, Exemption, NodeFrame, OutboundFrame, RelayFrame, Remap, Seal
 
 TABLE = "inet kubeletdnat"
 V4 = tuple(map(ip_network, ["10.254.0.0/16", "10.128.0.0/9", "10.0.0.1/32", "0.0.0.0/0"]))
 V6 = tuple(map(ip_network, ["fd00:254::/64", "fd00::/61", "fd00::1/128", "::/0"]))
-PLAIN = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
-DUAL = replace(PLAIN, families=(4, 6), interface="fifteen-letters")
+PLAIN = OutboundFrame("node-access-dnat", "tun0", (4,))
+BOTH_FAMILIES = ("node-access-dnat", "fifteen-letters", (4, 6))
+DUAL = OutboundFrame(*BOTH_FAMILIES)
 REMAPS = tuple(
     Remap(ip_network(one), ip_network(other))
     for one, other in [
@@ -33,10 +34,9 @@ REMAPS = tuple(
 EXEMPT = (Exemption(port=53), Exemption(V4[1]), Exemption(V4[2], 443), Exemption(V6[2], 5432))
 FRAMES = {
     "control plane with remote networks": replace(DUAL, remapped=REMAPS, exempt=EXEMPT),
-    "gateway with remote networks": replace(DUAL, inbound=True, guarded=V4[:1], remapped=REMAPS),
-    "gateway behind balancers": replace(
-        PLAIN,
-        inbound=True,
+    "gateway with remote networks": RelayFrame(*BOTH_FAMILIES, guarded=V4[:1], remapped=REMAPS),
+    "gateway behind balancers": RelayFrame(
+        *("node-access-dnat", "tun0", (4,)),
         guarded=V4[:1],
         is_strict=True,
         balancers=tuple(
@@ -46,16 +46,16 @@ FRAMES = {
     ),
     "control plane": PLAIN,
     "control plane that refuses": replace(DUAL, refuses=True, refused_networks=V4 + V6),
-    "sealed control plane": replace(DUAL, sealed=True, path_mtu=1400),
-    "gateway": replace(DUAL, inbound=True, masquerade=False, guarded=V4 + V6, relayed=V4, path_mtu=1280),
-    "node": replace(DUAL, inbound=True, keep_sources=V4 + V6, pod_networks=V4 + V6),
+    "sealed control plane": replace(DUAL, seal=Seal.CARRIED, path_mtu=1400),
+    "gateway": RelayFrame(*BOTH_FAMILIES, guarded=V4 + V6, relayed=V4, path_mtu=1280),
+    "node": NodeFrame(*BOTH_FAMILIES, pod_networks=V4 + V6),
 }
 # Handles and positions tell only the order of writing.
 INCIDENTAL = {CHAINS: {2}, RULES: {3, 6}, SETS: {16}}
 
 
 def translations(frame):
-    port = ANY_PORT if frame.inbound else 10250
+    port = 10250 if isinstance(frame, OutboundFrame) else ANY_PORT
     pairs = {4: ("10.1.0.1", "10.254.0.1"), 6: ("2001:db8::1", "fd00:254::1")}
     return {Destination(ip_address(pairs[n][0]), port): ip_address(pairs[n][1]) for n in frame.families}
 
@@ -80,7 +80,8 @@ def test_we_write_byte_for_byte_what_nft_does_and_each_reads_the_other(lab, role
         backend.replace(wanted)
     assert in_the_kernel(ours) == in_the_kernel(theirs)
     listed = ours.run("nft", "--numeric-priority", "list", "table", *TABLE.split()).stdout
-    assert not listing.compare(listing.parse(listed), frame, wanted)
+    lines = {line.strip() for line in listed.splitlines()}
+    assert {rule.text for block in layout.blocks(frame).values() for rule in block} <= lines
 
     writes = theirs.writes()
     with theirs.enter(), closing(Nftables(frame)) as backend:
@@ -99,9 +100,11 @@ def test_each_further_statement_is_what_nft_makes_of_its_words(lab):
     ]
     shift = [say.rule(say.address("daddr", old), say.dnat_prefix(new)) for old, new in (V4[:2], V6[:2])]
     chains = [Chain("hide", "nat", "postrouting", 90, hide), Chain("shift", "nat", "output", -110, shift)]
-    blocks = {each.heading: [each.text] for each in sets}
-    blocks |= {each.heading: [each.text, *(rule.text for rule in each.rules)] for each in chains}
-    theirs.nft(script.declare("t", blocks))
+    lines = ["add table inet t", *(f"add set inet t {each.name} {{ {each.text}; }}" for each in sets)]
+    for chain in chains:
+        lines.append(f"add chain inet t {chain.name} {{ {chain.text} }}")
+        lines += [f"add rule inet t {chain.name} {rule.text}" for rule in chain.rules]
+    theirs.nft("\n".join(lines) + "\n")
     with ours.enter(), closing(Channel()) as channel:
         channel.commit([*commands.begin("t", sets), *commands.hook("t", chains)])
     assert in_the_kernel(ours) == in_the_kernel(theirs)
@@ -138,7 +141,7 @@ def test_whatever_we_did_not_write_is_named_and_removed(host, damage, words):
         backend.replace(translations(PLAIN))
         healthy = host.netfilter()
         host.nft(f"{damage}\n")
-        assert words in "\n".join(backend.compare(translations(PLAIN)).surplus)
+        assert words in "\n".join(map(str, backend.compare(translations(PLAIN)).surplus))
         backend.replace(translations(PLAIN))
     assert host.netfilter() == healthy
 
@@ -150,4 +153,5 @@ def test_without_a_working_nft_a_strangers_rule_goes_by_its_handle(host):
             host.sh(f"nft --echo --handle insert rule {TABLE} hide counter accept").split("# ")[1].strip()
         )
         host.shim("nft", "kill -SEGV $$")
-        assert backend.compare({}).surplus == [f"chain hide: a rule of [counter immediate] # {handle}"]
+        (stranger,) = backend.compare({}).surplus
+        assert stranger.text == f"chain hide: a rule of [counter immediate] # {handle}"

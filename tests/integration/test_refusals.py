@@ -9,11 +9,11 @@ from chains import choice
 from chains.addresses import Destination
 from chains.iptables.backend import render
 from chains.nftables.script import whole_table
-from chains.ruleset import REFUSED, Frame, changes_between
+from chains.ruleset import REFUSED, OutboundFrame, changes_between
 from tests.lab import link
 from tests.lab.capture import Capture
 
-FRAME = Frame("node-access-dnat", "tun0", (4, 6), masquerade=True, refuses=True)
+FRAME = OutboundFrame("node-access-dnat", "tun0", (4, 6), refuses=True)
 # The pod itself listens on this port, as kube-controller-manager does.
 PORT = 10257
 LOSERS = [Destination(ip_address(each), PORT) for each in ("192.0.2.7", "2001:db8::7")]

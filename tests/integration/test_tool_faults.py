@@ -12,12 +12,12 @@ from chains import process
 from chains.addresses import Destination
 from chains.errors import KernelError
 from chains.iptables.backend import Iptables
-from chains.ruleset import Frame
+from chains.ruleset import OutboundFrame
 from tests.integration.files import fleet, from_file
 from tests.lab import eventually, find, node
 from tests.lab.programs import SCRIPTS
 
-FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
+FRAME = OutboundFrame("node-access-dnat", "tun0", (4,))
 WORKER = node("worker", "10.1.1.11")
 # Their script is far larger than a pipe.
 MANY = {Destination(ip_address("10.1.0.0") + n, 10250): ip_address("10.254.0.0") + n for n in range(2000)}

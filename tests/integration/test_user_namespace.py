@@ -12,11 +12,11 @@ from chains.choice import every_backend
 from chains.errors import KernelError, TooLargeError
 from chains.iptables.tools import Tools
 from chains.nftables.channel import Channel
-from chains.ruleset import Frame
+from chains.ruleset import OutboundFrame
 from tests.integration.files import fleet, from_file
 from tests.lab.programs import SCRIPTS
 
-FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
+FRAME = OutboundFrame("node-access-dnat", "tun0", (4,))
 DUMP = {
     "nftables": "nft list ruleset",
     "iptables-nft": "iptables-nft-save",

@@ -9,11 +9,11 @@ from chains.addresses import Destination
 from chains.foreign import iptables, nftables, survey
 from chains.foreign.packet import End, Packet
 from chains.foreign.walk import Action, BaseChain, Rule, cannot_tell, endings
-from chains.ruleset import Frame
+from chains.ruleset import NodeFrame, OutboundFrame
 
 DIALLED, ACCESS = Destination(ip_address("10.1.1.11"), 10250), ip_address("10.254.1.11")
 PACKET = Packet(4, End(), End(*DIALLED))
-FRAMES = [Frame("node-access-dnat", "tun0", (4,), inbound=inbound) for inbound in (False, True)]
+FRAMES = [kind("node-access-dnat", "tun0", (4,)) for kind in (OutboundFrame, NodeFrame)]
 
 
 def walk(chains):
