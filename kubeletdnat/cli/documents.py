@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from chains.addresses import Address, Destination
 from chains.ruleset import Remap
+from kubeletdnat.config import Config
 from kubeletdnat.doctor.members import announced
 from kubeletdnat.plan.desired import Desired, NodePlan
 from kubeletdnat.plan.problems import Problem
@@ -42,15 +43,14 @@ def peer(wanted: Peer) -> dict[str, object]:
 
 
 def remote_networks(
-    desired: Desired, more: Callable[[Remap], dict[str, object]] = lambda _: {}
+    desired: Desired, config: Config, more: Callable[[Remap], dict[str, object]] = lambda _: {}
 ) -> dict[str, object]:
     """With no keys at all unless there are any."""
-    if not desired.config.remote_networks:
+    if not config.remote_networks:
         return {}
     return {
         "remoteNetworks": [
-            {"network": each.network, "transit": each.to, **more(each)}
-            for each in desired.config.remote_networks
+            {"network": each.network, "transit": each.to, **more(each)} for each in config.remote_networks
         ],
         "keptLocal": [{"network": network, "port": port or None} for network, port in desired.frame.exempt],
     }

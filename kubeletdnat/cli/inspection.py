@@ -8,22 +8,21 @@ from kubeletdnat.config import Config
 from kubeletdnat.doctor.members import Leases
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.observations import Observations
-from kubeletdnat.sync.outcomes import Step
-from kubeletdnat.sync.round import open_round
-from kubeletdnat.sync.status import Status
+from kubeletdnat.sync import inspection
+from kubeletdnat.sync.inspection import KernelState
+from kubeletdnat.sync.kernel import open_kernel
 
 
 class Inspection(NamedTuple):
     desired: Desired
-    status: Status
+    status: KernelState
     leases: Leases
 
 
 def inspect(config: Config) -> Inspection:
     snapshot = read_cluster(config)
-    sync = open_round(config)
-    sync.observe(Observations.of_snapshot(snapshot))
-    status = sync.inspect(*Step)
+    kernel = open_kernel(config)
+    desired, status = inspection.inspect(config, kernel, Observations.of_snapshot(snapshot))
     for failure in status.failures.values():
         raise KernelError(failure)
-    return Inspection(sync.desired, status, Leases.of(snapshot, config, sync.public_key))
+    return Inspection(desired, status, Leases.of(snapshot, config, kernel.public_key))

@@ -2,6 +2,7 @@
 
 from kubeletdnat.cli.inspection import Inspection
 from kubeletdnat.cli.terminal import Cell, table
+from kubeletdnat.config import Config
 from kubeletdnat.doctor import members
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.plan.topology import GATEWAY_PREFIX
@@ -9,10 +10,10 @@ from kubeletdnat.plan.topology import GATEWAY_PREFIX
 _COLOURS = {"answering": "green", "leaving": "yellow", "silent": "red"}
 
 
-def document(seen: Inspection) -> dict[str, object]:
+def document(seen: Inspection, config: Config) -> dict[str, object]:
     desired, status, leases = seen
     gateways = status.gateways
-    if desired.config.wireguard and desired.config.role.relays:
+    if config.wireguard and config.role.relays:
         return {
             "replicas": [
                 {
@@ -47,8 +48,7 @@ def document(seen: Inspection) -> dict[str, object]:
     }
 
 
-def lines(seen: Inspection) -> list[list[Cell]]:
-    config = seen.desired.config
+def lines(seen: Inspection, config: Config) -> list[list[Cell]]:
     found = _replicas(seen) if config.wireguard and config.role.relays else _gateways(seen)
     if seen.leases.own and seen.leases.own.is_on_board:
         found += [[], [("Our Lease is refused or slow: ", "yellow"), "the board stands in. Doctor says why."]]

@@ -13,7 +13,7 @@ from kubeletdnat.doctor.findings import count
 from kubeletdnat.host import routes, sysctls
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.explain import NodeDiff, TranslationDiff, by_node
-from kubeletdnat.sync.status import Status
+from kubeletdnat.sync.inspection import KernelState
 
 THERE_ARE_CHANGES = 3
 _MARKS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
@@ -25,11 +25,11 @@ _Other = tuple[str, str, str]
 def main(config: Config) -> int:
     desired, status, _ = inspect(config)
     drift = status.drift
-    nodes, others = by_node(drift.rules.translations, desired), list(_others(desired, status))
+    nodes, others = by_node(drift.rules.translations, desired, config), list(_others(desired, status))
     if config.output == "json":
-        print_json(_document(desired, status, nodes, others))
+        print_json(_document(desired, config, status, nodes, others))
     else:
-        print_lines(_lines(desired, status, nodes, others))
+        print_lines(_lines(desired, config, status, nodes, others))
     return THERE_ARE_CHANGES if config.exit_code and drift else 0
 
 
@@ -37,7 +37,7 @@ def _action(entry: TranslationDiff) -> str:
     return "add" if entry.before is None else "remove" if entry.after is None else "change"
 
 
-def _others(desired: Desired, status: Status) -> Iterator[_Other]:
+def _others(desired: Desired, status: KernelState) -> Iterator[_Other]:
     drift = status.drift
     yield from (("interface", "change", what) for what in drift.link)
     yield from (("fixed rules", "add", rule.text) for rule in drift.rules.missing)
@@ -71,7 +71,7 @@ def _others(desired: Desired, status: Status) -> Iterator[_Other]:
 
 
 def _document(
-    desired: Desired, status: Status, nodes: list[NodeDiff], others: list[_Other]
+    desired: Desired, config: Config, status: KernelState, nodes: list[NodeDiff], others: list[_Other]
 ) -> dict[str, object]:
     captured = {"capturedConnections": list(map(documents.destination, status.captured))}
     return {
@@ -97,13 +97,13 @@ def _document(
             for name, problems in sorted(desired.problems.items())
             for problem in problems
         ],
-        **documents.remote_networks(desired),
-        **(captured if desired.config.remote_networks else {}),
+        **documents.remote_networks(desired, config),
+        **(captured if config.remote_networks else {}),
     }
 
 
 def _lines(
-    desired: Desired, status: Status, nodes: list[NodeDiff], others: list[_Other]
+    desired: Desired, config: Config, status: KernelState, nodes: list[NodeDiff], others: list[_Other]
 ) -> Iterator[Sequence[Cell]]:
     for diff in nodes:
         yield [(f"node {diff.node}" if diff.node else "nodes that are gone", "bold")]
@@ -114,7 +114,7 @@ def _lines(
     for heading in dict.fromkeys(kind for kind, _, _ in others):
         yield [(heading, "bold")]
         yield from (["  ", _marked(action, text)] for kind, action, text in others if kind == heading)
-    if remote := desired.config.remote_networks:
+    if remote := config.remote_networks:
         yield [("remote networks", "bold")]
         yield from ([f"    {network} by {transit}"] for network, transit in remote)
         yield from ([f"    kept local: {exemption}"] for exemption in desired.frame.exempt)

@@ -12,12 +12,13 @@ from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.doctor.members import Leases
 from kubeletdnat.errors import ApiError, InputError
-from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.observations import ApiServer, Observations
-from kubeletdnat.sync.round import Round, open_round
+from kubeletdnat.sync.inspection import route_conflicts
+from kubeletdnat.sync.kernel import Kernel, open_kernel
+from kubeletdnat.sync.once import run_to_the_end
+from kubeletdnat.sync.round import Round
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard.announce import Announcer
-from kubeletdnat.wireguard.lease import OwnLease
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +26,25 @@ log = logging.getLogger(__name__)
 def main(config: Config) -> int:
     if config.nodes_file is None:
         api = Observations().set(ApiServer(connect(config).endpoints()))
-        _unless_refused(open_round(config), api).prepare()
+        early = Round(config, _kernel_unless_refused(config, api))
+        early.observe(api)
+        early.prepare()
     snapshot = _with_own_node(config, read_cluster(config))
-    sync = _unless_refused(open_round(config), Observations.of_snapshot(snapshot))
-    wrote: list[str] = []
-    if config.wireguard:  # only now, so that a refusal changes nothing
-        sync = open_round(config, makes_key=True)
+    kernel = _kernel_unless_refused(config, Observations.of_snapshot(snapshot))
+    # The key only now, so that a refusal changes nothing.
+    sync = Round(config, open_kernel(config, makes_key=True) if config.wireguard else kernel)
+    wrote, announcer = [], None
+    if sync.public_key and config.nodes_file is None:
         if config.role.relays:  # replicas may use a gateway as soon as it has a Lease
             sync.observe(Observations.of_snapshot(snapshot))
-            wrote += _written(sync.run(math.inf))
-        snapshot = _announce(config, sync.public_key or "", snapshot)
-        sync.observe(Observations.of_snapshot(snapshot))
+            wrote = _written(sync.run(math.inf))
+        announcer = Announcer(config, connect(config), sync.public_key)
+        if config.own_node:
+            announcer.annotate(snapshot.nodes[config.own_node])
+        else:
+            announcer.renew(_last_report(config, sync, snapshot), snapshot.all_members)
+        snapshot = read_cluster(config)  # with us in it
+    sync.observe(Observations.of_snapshot(snapshot))
     backend, why, *_ = sync.status
     log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
     if not snapshot.nodes:
@@ -43,10 +52,12 @@ def main(config: Config) -> int:
             "there are no Nodes, so every translation goes", extra={"fields": {"source": snapshot.source}}
         )
 
-    status, desired = sync.run_to_the_end(), sync.desired
+    status, desired = run_to_the_end(sync), sync.desired
     wrote = list(dict.fromkeys(wrote + _written(status)))
-    if desired.gateways.known:
-        _report_gateway(config, sync, snapshot)
+    before, now = _last_report(config, sync, snapshot), desired.gateways.report
+    # A gateway that leaves waits for the replicas whose Leases name it.
+    if announcer and desired.gateways.known and now.gateway != before.gateway:
+        announcer.renew(Report(False, now.gateway, before.failovers + now.failovers), snapshot.all_members)
     troubled = sum(desired.first_problems.values())
     state = f"{count(status.rules, 'rule')} for {count(len(desired.nodes), 'node')}"
     state += f", {troubled} with a problem" if troubled else ""
@@ -61,29 +72,17 @@ def _written(status: Status) -> list[str]:
     return [step for step, outcome in status.outcomes.items() if outcome.wrote]
 
 
-def _report_gateway(config: Config, sync: Round, snapshot: Snapshot) -> None:
-    """A gateway that leaves waits for the replicas whose Leases name it."""
-    own, now = Leases.of(snapshot, config, sync.public_key).own, sync.desired.gateways.report
-    if own and own.report.gateway != now.gateway:
-        report = Report(False, now.gateway, own.report.failovers + now.failovers)
-        _renew(config, own.announcement.key, report, snapshot)
+def _last_report(config: Config, sync: Round, snapshot: Snapshot) -> Report:
+    """The gateway that our Lease names, and its count of failovers, outlast a run."""
+    own = Leases.of(snapshot, config, sync.public_key).own
+    return Report(False, own.report.gateway, own.report.failovers) if own else Report()
 
 
-def _renew(config: Config, key: str, report: Report, snapshot: Snapshot) -> None:
-    client, members = connect(config), [one for each in snapshot.members.values() for one in each.values()]
-    announcement = Announcer(config, client, Netlink(), key).announcement()
-    if refusal := OwnLease(config, client, key).renew(announcement, report, members):
-        log.warning(
-            "our Lease cannot be written; the board stands in", extra={"fields": {"error": str(refusal)}}
-        )
-
-
-def _unless_refused(sync: Round, observations: Observations) -> Round:
-    sync.observe(observations)
-    sync.inspect()
-    if conflicts := sync.desired.routing.conflicts:
-        raise InputError(f"refused: {next(iter(conflicts.values()))}")
-    return sync
+def _kernel_unless_refused(config: Config, observations: Observations) -> Kernel:
+    kernel = open_kernel(config)
+    for conflict in route_conflicts(config, kernel, observations):
+        raise InputError(f"refused: {conflict}")
+    return kernel
 
 
 def _with_own_node(config: Config, snapshot: Snapshot) -> Snapshot:
@@ -98,20 +97,3 @@ def _with_own_node(config: Config, snapshot: Snapshot) -> Snapshot:
         time.sleep(1)
         snapshot = read_cluster(config)
     return snapshot
-
-
-def _announce(config: Config, key: str, snapshot: Snapshot) -> Snapshot:
-    """Returns the cluster with us in it."""
-    if config.nodes_file is not None:
-        return snapshot
-    if config.own_node:
-        Announcer(config, connect(config), Netlink(), key).annotate(snapshot.nodes[config.own_node])
-    else:
-        own = Leases.of(snapshot, config, key).own
-        _renew(
-            config,
-            key,
-            Report(False, own.report.gateway, own.report.failovers) if own else Report(),
-            snapshot,
-        )
-    return read_cluster(config)

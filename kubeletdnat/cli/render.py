@@ -27,7 +27,7 @@ def main(config: Config) -> int:
         )
     desired = Planner(config).update(Observations.of_snapshot(read_cluster(config)))
     if config.format == "json":
-        print_json(_document(desired))
+        print_json(_document(desired, config))
         return 0
     for name, problems in sorted(desired.problems.items()):
         for problem in problems:
@@ -40,8 +40,7 @@ def main(config: Config) -> int:
     return 0
 
 
-def _document(desired: Desired) -> dict[str, object]:
-    config = desired.config
+def _document(desired: Desired, config: Config) -> dict[str, object]:
     networks = routes.question(config).networks
     refused = [
         {**documents.destination(key), "node": desired.holder(key)}
@@ -56,7 +55,7 @@ def _document(desired: Desired) -> dict[str, object]:
         ],
         **({"refused": refused} if refused else {}),
         "routes": networks + (config.tunnel_networks if networks and desired.gateways.in_use else ()),
-        **documents.remote_networks(desired),
+        **documents.remote_networks(desired, config),
         "peers": [
             documents.peer(peer) for peer in sorted(desired.peers.values(), key=lambda peer: peer.name)
         ],

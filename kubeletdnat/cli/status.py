@@ -16,7 +16,7 @@ from kubeletdnat.doctor.nodes import doubts, has_a_way, lacks_pod_cidr
 from kubeletdnat.host import sysctls
 from kubeletdnat.plan.desired import Desired, NodePlan
 from kubeletdnat.plan.topology import Peer
-from kubeletdnat.sync.status import Status
+from kubeletdnat.sync.inspection import KernelState
 from kubeletdnat.wireguard import wg
 
 _NO_GATEWAY = "no gateway carries it"
@@ -31,17 +31,17 @@ class _Row(NamedTuple):
 
 def main(config: Config) -> int:
     desired, status, leases = seen = inspect(config)
-    status = flows.without_spare_rules(status, desired, leases)
+    status = flows.without_spare_rules(status, config, leases)
     nodes = [desired.nodes[name] for name in sorted(desired.nodes)]
     rows = [
-        _row(node, fault, desired, status)
+        _row(node, fault, desired, config, status)
         for node, fault in zip(nodes, status.drift.faults(nodes), strict=True)
     ]
     peers = [
         (peer, status.live_peers.get(peer.key))
         for peer in sorted(desired.peers.values(), key=lambda peer: peer.name)
     ]
-    remote = {each: _why_not_remapped(each, desired, status) for each in config.remote_networks}
+    remote = {each: _why_not_remapped(each, desired, config, status) for each in config.remote_networks}
     if config.output == "json":
         print_json(
             {
@@ -53,9 +53,11 @@ def main(config: Config) -> int:
                     for got, is_in, why, _ in rows
                 ],
                 "peers": [_peer_document(*pair) for pair in peers],
-                **member_tables.document(seen),
+                **member_tables.document(seen, config),
                 **documents.remote_networks(
-                    desired, lambda each: {"programmed": not remote[each], "whyNot": remote[each] or None}
+                    desired,
+                    config,
+                    lambda each: {"programmed": not remote[each], "whyNot": remote[each] or None},
                 ),
             }
         )
@@ -63,7 +65,7 @@ def main(config: Config) -> int:
     lines = table("NODE READY ADDRESSES PORT ACCESS PROGRAMMED WHY", map(_node_cells, rows))
     if peers:
         lines += [[], *table("PEER ENDPOINT ALLOWED-IPS HANDSHAKE", (_peer_cells(*pair) for pair in peers))]
-    lines += member_tables.lines(seen)
+    lines += member_tables.lines(seen, config)
     if remote:
         cells: list[list[Cell]] = [
             [str(network), str(transit), ("no", "red") if why else ("yes", "green"), why]
@@ -77,8 +79,7 @@ def main(config: Config) -> int:
     return 0
 
 
-def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Row:
-    config = desired.config
+def _row(planned: NodePlan, fault: str, desired: Desired, config: Config, status: KernelState) -> _Row:
     is_relayed = (planned.transit or not planned.peer) and (desired.has_gateway or desired.expects_gateways)
     if is_relayed and config.role.dials and not fault:
         is_carried = all(members.is_carried(host_network(to), status) for to in planned.via.values())
@@ -88,15 +89,15 @@ def _row(planned: NodePlan, fault: str, desired: Desired, status: Status) -> _Ro
         fault = "it has no agent, and is left to the gateways"
     has_rules = planned.translations or (planned.transit and not config.role.dials)
     is_programmed = bool(planned.peer if needs_peer else has_rules) and not fault
-    is_bare = lacks_pod_cidr(planned, desired)
-    problems = map(str, planned.problems + doubts(planned, desired))
+    is_bare = lacks_pod_cidr(planned, desired, config)
+    problems = map(str, planned.problems + doubts(planned, config))
     why_not = "; ".join(filter(None, [*problems, "it has no pod CIDR" if is_bare else "", fault]))
     return _Row(planned, is_programmed, why_not, is_programmed and has_a_way(planned) and not is_bare)
 
 
-def _why_not_remapped(remap: Remap, desired: Desired, status: Status) -> str:
+def _why_not_remapped(remap: Remap, desired: Desired, config: Config, status: KernelState) -> str:
     """A lost rule that serves another remote network does this one no harm."""
-    drift, routing, config = status.drift, desired.routing, desired.config
+    drift, routing = status.drift, desired.routing
     others = {network for each in config.remote_networks for network in each} - {*remap}
     reasons = [
         {**routing.conflicts, **routing.unusable}.get(remap.to),

@@ -24,6 +24,10 @@ class Snapshot(NamedTuple):
     api: frozenset[Destination]  # where we reach the API server
     source: str
 
+    @property
+    def all_members(self) -> list[Member]:
+        return [member for alike in self.members.values() for member in alike.values()]
+
 
 def connect(config: Config) -> Client:
     from kubeletdnat.cluster.api.client import Client  # slow to import, and a file does without

@@ -1,6 +1,6 @@
 """The loop. It sleeps until there are observations, the kernel announces a change, or a step is due.
 
-It alone plans and writes. The other threads feed its inbox, or read its status.
+It alone plans and writes. The other threads feed its inbox, or read the last `Desired` and `Status`.
 """
 
 import importlib
@@ -9,9 +9,8 @@ import math
 import random
 import select
 import sys
-import threading
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NoReturn
 
@@ -24,15 +23,16 @@ from kubeletdnat.controller.sources import Sources
 from kubeletdnat.controller.threads import Threads
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.observe import consultation, server
-from kubeletdnat.observe.events import Recorder, Trouble, troubles
+from kubeletdnat.observe.events import Recorder, troubles
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.observe.probe import Probe
 from kubeletdnat.observe.service_probe import ServiceProbe
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.observations import Observations
+from kubeletdnat.sync.kernel import open_kernel
 from kubeletdnat.sync.outcomes import Step, Trigger
-from kubeletdnat.sync.round import open_round
+from kubeletdnat.sync.round import Round
 
 # Every tool has a shorter deadline, so a round that takes longer than this is stuck.
 LONGEST_ROUND = 600.0
@@ -49,7 +49,7 @@ class Controller:
         self._config, client = config, connect(config)
         self._client = client
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
-        self._round = open_round(config, makes_key=True)
+        self._round = Round(config, open_kernel(config, makes_key=True))
         self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
         self._sources = Sources(config, client, self._round.public_key, self._metrics, self._health)
         self._inbox = self._sources.inbox
@@ -58,7 +58,6 @@ class Controller:
         # Where nothing announces damage to our rules, the repair too must fall within the period.
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
         self._next_resync = self._next_full_read = math.inf
-        self._plan_lock = threading.Lock()  # the probe and the recorder of Events read the plan
         self._has_begun = self._has_turned_ready = False
         if config.log_debug:
             importlib.import_module("deepdiff")  # now, since descriptors may be short when it is needed
@@ -83,7 +82,7 @@ class Controller:
         if self._inbox.due() <= now:
             observations, since = self._inbox.take()
             self._metrics.observed(since)
-            self._observe(observations)
+            self._round.observe(observations)
         if self._next_resync <= now:
             self._resync(now)
         for source in ready:
@@ -93,7 +92,7 @@ class Controller:
         self._metrics.record(status, time.monotonic() - now)
         self._sources.follow(status)
         if news := self._round.news():
-            self._observe(news)
+            self._round.observe(news)
         if not self._has_begun and status.is_programmed and self._round.desired.has_joined:
             self._begin()
         if self._has_begun and not self._has_turned_ready and self._sources.may_turn_ready:
@@ -101,13 +100,9 @@ class Controller:
         for source in ready:
             source.handled(time.monotonic(), cpu_seconds() - cpu)
 
-    def _observe(self, observations: Observations) -> None:
-        with self._plan_lock:
-            self._round.observe(observations)
-
     def _resync(self, now: float) -> None:
         self._next_resync = now + self._resync_period
-        self._observe(self._sources.poll(Observations()))
+        self._round.observe(self._sources.poll(Observations()))
         self._round.trigger(Trigger.RESYNC)
         if self._next_full_read <= now:
             self._next_full_read = now + FULL_READ_PERIOD
@@ -176,7 +171,11 @@ class Controller:
         """After the first good round."""
         self._has_begun = True
         if self._config.events:
-            recorder = Recorder(self._client, f"kubeletdnat-{self._config.role}", self._troubles)
+            recorder = Recorder(
+                self._client,
+                f"kubeletdnat-{self._config.role}",
+                lambda: troubles(self._round.desired, self._config),
+            )
             self._threads.start(
                 "events", partial(recorder.run, self._health.pulse("events"), self._metrics.failed)
             )
@@ -186,20 +185,13 @@ class Controller:
         if self._config.probe_period and self._config.remote_networks:
             alive = self._health.pulse("service-probe")
             services = ServiceProbe(
-                self._client, lambda: self._round.desired, self._plan_lock, self._metrics, alive
+                self._client, lambda: self._round.desired, self._config, self._metrics, alive
             )
             self._threads.start("service-probe", services.run)
 
-    def _troubles(self) -> tuple[dict[str, Trouble], Container[str]]:
-        with self._plan_lock:
-            return troubles(self._round.desired)
-
     def _calls(self) -> Iterator[Call]:
         """What the probe dials. A node that is not Ready is known to be down, and would only page twice."""
-        nodes = self._round.desired.nodes
-        with self._plan_lock:
-            names = list(nodes)
+        names = list(self._round.desired.nodes)
         for name in random.sample(names, len(names)):
-            with self._plan_lock:
-                planned = nodes.get(name)
+            planned = self._round.desired.nodes.get(name)  # as it is now, since a pass takes minutes
             yield from calls_to(planned, self._config) if planned and planned.node.ready else ()

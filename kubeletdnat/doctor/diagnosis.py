@@ -32,8 +32,9 @@ from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan import fixed
 from kubeletdnat.plan.observations import Observations
+from kubeletdnat.sync.inspection import inspect
+from kubeletdnat.sync.kernel import open_kernel
 from kubeletdnat.sync.outcomes import Step
-from kubeletdnat.sync.round import Round, open_round
 
 
 class Cluster(NamedTuple):
@@ -116,17 +117,20 @@ def _gather(
     findings["privileges"] = ok("NET_ADMIN")
 
     try:
-        sync, netlink = open_round(config), Netlink()
-        api, is_refused, leases = _learn_cluster(sync, cluster.read)
+        kernel, netlink = open_kernel(config), Netlink()
+        api, is_refused, snapshot = _learn_cluster(cluster.read)
+        leases = Leases.of(snapshot, config, kernel.public_key) if snapshot else Leases()
+        observations = Observations.of_snapshot(snapshot) if snapshot else Observations()
+        desired, status = inspect(config, kernel, observations)
         knows_nodes = not api.remedy
         open_reader = cluster.open_reader if knows_nodes else None
-        status = flows.without_spare_rules(sync.inspect(*Step), sync.desired, leases)
+        status = flows.without_spare_rules(status, config, leases)
         subject = Subject()
         if question or not config.role.has_node:
             why_not = "the Nodes come from a file" if knows_nodes else "needs api"
             is_routed = partial(is_routed_into, netlink, status.network.tunnel)
-            subject = look_up(question, sync.desired, open_reader or why_not, is_routed)
-        evidence = Evidence(sync.desired, status, netlink, subject, knows_nodes, bool(open_reader), leases)
+            subject = look_up(question, desired, config, open_reader or why_not, is_routed)
+        evidence = Evidence(config, desired, status, netlink, subject, knows_nodes, bool(open_reader), leases)
         evidence.drift(Step.RULES)
         if not (knows_nodes or is_refused):
             api = leftovers.suspect_routes(evidence, api)
@@ -136,7 +140,7 @@ def _gather(
         return None
     findings.update(backend=ok(f"{status.backend}: {status.why_backend}"), api=api)
     if config.own_lease and leases.are_listed:
-        findings["lease"] = lease.check_lease(config, connect(config), sync.public_key, leases)
+        findings["lease"] = lease.check_lease(config, connect(config), kernel.public_key, leases)
     return evidence
 
 
@@ -149,7 +153,7 @@ def _examine(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
             yield name, broken(f"could not be checked: {error}", "Remove that cause, and run doctor again.")
 
 
-def _learn_cluster(sync: Round, read_cluster: Callable[[], Snapshot]) -> tuple[Finding, bool, Leases]:
+def _learn_cluster(read_cluster: Callable[[], Snapshot]) -> tuple[Finding, bool, Snapshot | None]:
     """Also whether the API server works, and has turned us down."""
     try:
         snapshot = read_cluster()
@@ -159,7 +163,5 @@ def _learn_cluster(sync: Round, read_cluster: Callable[[], Snapshot]) -> tuple[F
             403: "Bind our user to a role with those rights; manifests/ has one.",
         }.get(error.status or 0, "Check that the API server is up, and the address and CA in the kubeconfig.")
         remedy += " Meanwhile the rules stay as they are, and new nodes get none."
-        return broken(str(error), remedy), error.status in (401, 403), Leases()
-    sync.observe(Observations.of_snapshot(snapshot))
-    leases = Leases.of(snapshot, sync.desired.config, sync.public_key)
-    return ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}"), False, leases
+        return broken(str(error), remedy), error.status in (401, 403), None
+    return ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}"), False, snapshot

@@ -23,8 +23,9 @@ from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Link, Route
 from kubeletdnat.plan.routes import networks_beyond
 from kubeletdnat.plan.topology import GATEWAY_PREFIX
+from kubeletdnat.sync.inspection import KernelState
+from kubeletdnat.sync.kernel import Drift
 from kubeletdnat.sync.outcomes import Step
-from kubeletdnat.sync.status import Drift, Status
 from kubeletdnat.wireguard import wg
 
 RESTORE = (
@@ -45,8 +46,9 @@ class Crossing(NamedTuple):
 
 @dataclass
 class Evidence:
+    config: Config
     desired: Desired
-    status: Status
+    status: KernelState
     netlink: Netlink
     subject: Subject
     knows_nodes: bool
@@ -57,10 +59,6 @@ class Evidence:
     def asked_for(self) -> str | None:
         """One node, or none in particular."""
         return self.subject.node
-
-    @property
-    def config(self) -> Config:
-        return self.desired.config
 
     @property
     def frame(self) -> Frame:

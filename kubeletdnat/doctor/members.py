@@ -12,7 +12,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.gateways import GatewayPeer
 from kubeletdnat.plan.topology import NOWHERE, Peer
-from kubeletdnat.sync.status import Status
+from kubeletdnat.sync.inspection import KernelState
 from kubeletdnat.wireguard import wg
 
 
@@ -26,11 +26,10 @@ class Leases(NamedTuple):
     @classmethod
     def of(cls, snapshot: Snapshot, config: Config, own_key: str | None) -> Self:
         alike = snapshot.members.get(config.own_lease or "", {}).values()
-        every = (lease for leases in snapshot.members.values() for lease in leases.values())
         return cls(
             bool(snapshot.members),
             next((lease for lease in alike if lease.announcement.key == own_key), None),
-            {lease.announcement.key: lease for lease in every if isinstance(lease, Gateway)},
+            {lease.announcement.key: lease for lease in snapshot.all_members if isinstance(lease, Gateway)},
         )
 
     def trouble_of(self, gateway: GatewayPeer) -> str:
@@ -59,7 +58,7 @@ class Replica(NamedTuple):
         return named(self.name, self.lease.holder)
 
 
-def replicas(desired: Desired, status: Status) -> list[Replica]:
+def replicas(desired: Desired, status: KernelState) -> list[Replica]:
     now, live = time.time(), status.live_peers
     peers = {peer.name: peer for peer in desired.peers.values()}
 
@@ -95,7 +94,7 @@ def shared_endpoint(desired: Desired, leases: Leases) -> str:
     return endpoint[:60] if count > 1 else ""
 
 
-def is_carried(network: Network, status: Status) -> bool:
+def is_carried(network: Network, status: KernelState) -> bool:
     """Whether the interface sends it to a gateway, unless a node has a part of it."""
     live = status.live_peers.get(status.gateways.in_use or "")
     return bool(live and is_within(network, live.allowed))

@@ -3,6 +3,7 @@
 import difflib
 
 from chains.addresses import parse_destination
+from kubeletdnat.config import Config
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.plan.desired import Desired, NodePlan
@@ -75,7 +76,11 @@ def check_nodes(evidence: Evidence) -> Finding:
         if evidence.asked_for or (planned.node.ready and not has_a_way(planned))
     ]:
         return broken(*_explain(grave))
-    if bare := [got.node.name for got in evidence.expected_up if lacks_pod_cidr(got, evidence.desired)]:
+    if bare := [
+        got.node.name
+        for got in evidence.expected_up
+        if lacks_pod_cidr(got, evidence.desired, evidence.config)
+    ]:
         return broken(
             f"{first_of(bare)} has no spec.podCIDR, so the mesh carries nothing to its pods",
             "If the CNI plugin assigns addresses by itself, leave out --cluster-cidr on every member. "
@@ -84,7 +89,7 @@ def check_nodes(evidence: Evidence) -> Finding:
     if troubled:
         return warning(*_explain(troubled))
     if doubtful := [
-        got._replace(problems=found) for got in evidence.nodes if (found := doubts(got, evidence.desired))
+        got._replace(problems=found) for got in evidence.nodes if (found := doubts(got, evidence.config))
     ]:
         return warning(*_explain(doubtful))
     if not evidence.asked_for:
@@ -111,9 +116,9 @@ def _suggest(evidence: Evidence, asked_for: str) -> str:
     return f"{guess}`kubeletdnat status` lists the nodes."
 
 
-def doubts(planned: NodePlan, desired: Desired) -> tuple[Problem, ...]:
+def doubts(planned: NodePlan, config: Config) -> tuple[Problem, ...]:
     """What is a problem only if the API server prefers external addresses, which we cannot see."""
-    found = unmapped_first(planned.node, "ExternalIP", desired.config) if planned.access else ()
+    found = unmapped_first(planned.node, "ExternalIP", config) if planned.access else ()
     return tuple(problem for problem in found if problem not in planned.problems)
 
 
@@ -124,9 +129,9 @@ def has_a_way(planned: NodePlan) -> bool:
     return not reasons or (bool(planned.translations) and reasons <= spare)
 
 
-def lacks_pod_cidr(planned: NodePlan, desired: Desired) -> bool:
+def lacks_pod_cidr(planned: NodePlan, desired: Desired, config: Config) -> bool:
     """A gateway carries all of --cluster-cidr."""
-    return desired.needs_agents and bool(desired.config.cluster_cidrs) and not planned.node.pod_cidrs
+    return desired.needs_agents and bool(config.cluster_cidrs) and not planned.node.pod_cidrs
 
 
 def _explain(nodes: list[NodePlan]) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from chains.ruleset import Remap
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Reader, Reference, Service
 from kubeletdnat.cluster.webhooks import Webhook, Write
+from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.observe.blockers import writes_of_a_new_gateway
 from kubeletdnat.plan.desired import Desired
@@ -53,48 +54,50 @@ def parse(text: str | None) -> Question:
 
 
 def look_up(
-    question: Question, desired: Desired, open_reader: OpenReader | str, is_routed: IsRouted
+    question: Question, desired: Desired, config: Config, open_reader: OpenReader | str, is_routed: IsRouted
 ) -> Subject:
     """In place of `open_reader`, a text says why there is nobody to ask."""
     if isinstance(question, str):
         return Subject(question, question)
     subject = Subject(question)
     if isinstance(question, Destination):
-        subject = _at_address(question, desired, is_routed)
+        subject = _at_address(question, desired, config, is_routed)
     if isinstance(open_reader, str):
         return subject._replace(unread=[] if isinstance(question, Destination) else [ApiError(open_reader)])
     with open_reader() as reader:
         if not isinstance(question, Destination):
-            subject = _behind_services(question, desired, reader, is_routed)
+            subject = _behind_services(question, desired, config, reader, is_routed)
         if any(not (target.call or target.kept_by) for target in subject.targets):
             return subject._replace(service_networks=reader.service_networks())
     return subject
 
 
 def _behind_services(
-    asked: Reference | None, desired: Desired, reader: Reader, is_routed: IsRouted
+    asked: Reference | None, desired: Desired, config: Config, reader: Reader, is_routed: IsRouted
 ) -> Subject:
     if asked:
         found = [service] if (service := reader.service(asked)) else []
     else:
         found = reader.services(use for kind in services.KINDS for use in reader.uses(kind))
     most = _ENDPOINTS_OF_ONE if asked else _ENDPOINTS_OF_EACH
-    targets = [target for each in found for target in targets_of(each, desired, is_routed, most)]
+    targets = [target for each in found for target in targets_of(each, desired, config, is_routed, most)]
     subject = Subject(asked, None, found, targets, reader.unread)
     if desired.expects_gateways and any(kind in reader.webhooks for kind in services.ADMISSION):
         webhooks = [webhook for listed in reader.webhooks.values() for webhook in listed]
-        return subject._replace(webhooks=webhooks, gateway_writes=writes_of_a_new_gateway(desired, reader))
+        return subject._replace(
+            webhooks=webhooks, gateway_writes=writes_of_a_new_gateway(desired, config, reader)
+        )
     return subject
 
 
-def _at_address(asked: Destination, desired: Desired, is_routed: IsRouted) -> Subject:
-    config, (address, port) = desired.config, asked
+def _at_address(asked: Destination, desired: Desired, config: Config, is_routed: IsRouted) -> Subject:
+    address, port = asked
     # A packet capture shows transit addresses.
     for network, transit in config.remote_networks:
         if address in transit:
             address = Remap(transit, network).apply(address)
             break
-    target = target_at(Destination(address, port), desired, is_routed)
+    target = target_at(Destination(address, port), desired, config, is_routed)
     kubelets = [
         planned
         for planned in map(desired.nodes.__getitem__, sorted(desired.nodes))

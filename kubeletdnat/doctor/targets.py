@@ -189,7 +189,7 @@ def _network_for(evidence: Evidence, target: Target) -> tuple[str, str]:
     address = target.destination.address
     if network := next((each for each in evidence.subject.service_networks if address in each), None):
         return str(network), ""
-    nodes = evidence.desired.nodes.values()
+    nodes = [planned for _, planned in sorted(evidence.desired.nodes.items())]
     if target.part == Part.CLUSTER_IP:
         name, meaning = "SERVICE_CIDR", "the API server's --service-cluster-ip-range"
     elif any(address in planned.addressing.addresses for planned in nodes):

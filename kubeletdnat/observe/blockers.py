@@ -8,6 +8,7 @@ from chains.addresses import Destination, parse_address
 from kubeletdnat.cluster.api.failures import one_line
 from kubeletdnat.cluster.services import Reader, Reference, reference_to
 from kubeletdnat.cluster.webhooks import Match, Webhook, Write
+from kubeletdnat.config import Config
 from kubeletdnat.plan.calls import call_to
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import Target
@@ -34,9 +35,9 @@ class Blocker(NamedTuple):
         )
 
 
-def writes_of_a_new_gateway(desired: Desired, reader: Reader) -> tuple[Write, ...]:
+def writes_of_a_new_gateway(desired: Desired, config: Config, reader: Reader) -> tuple[Write, ...]:
     """By its ReplicaSet's controller, the scheduler and the kubelet. It is labelled as the others are."""
-    name, gateways = desired.config.member_namespace, desired.gateways.known
+    name, gateways = config.member_namespace, desired.gateways.known
     namespace, pod = (
         reader.namespace_labels(name),
         reader.pod_labels(name, gateways[0].holder if gateways else ""),
@@ -49,15 +50,19 @@ def writes_of_a_new_gateway(desired: Desired, reader: Reader) -> tuple[Write, ..
 
 
 def blockers(
-    webhooks: Iterable[Webhook], writes: Sequence[Write], targets: Iterable[Target], desired: Desired
+    webhooks: Iterable[Webhook],
+    writes: Sequence[Write],
+    targets: Iterable[Target],
+    desired: Desired,
+    config: Config,
 ) -> list[Blocker]:
     """The certain ones first. `targets` are those of the webhooks' Services."""
     carried = {each.service.reference for each in targets if each.service and each.is_needed and each.call}
     found = (
         blocker
         for webhook in webhooks
-        if webhook.failure_policy == "Fail" and _is_carried(webhook, carried, desired)
-        for blocker in _blocker(webhook, writes, desired.config.member_namespace)
+        if webhook.failure_policy == "Fail" and _is_carried(webhook, carried, desired, config)
+        for blocker in _blocker(webhook, writes, config.member_namespace)
     )
     return sorted(dict.fromkeys(found), key=lambda blocker: -blocker.match)
 
@@ -68,7 +73,7 @@ def _blocker(webhook: Webhook, writes: Sequence[Write], namespace: str) -> Itera
         yield Blocker(one_line(webhook.name), write.resource, match, namespace)
 
 
-def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired) -> bool:
+def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired, config: Config) -> bool:
     if to := webhook.client_config.service:
         return reference_to(to) in services
     try:
@@ -76,4 +81,4 @@ def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired) ->
         address, port = parse_address(url.hostname or ""), url.port or 443
     except ValueError:
         return False
-    return address is not None and bool(call_to("", Destination(address, port), desired))
+    return address is not None and bool(call_to("", Destination(address, port), desired, config))

@@ -12,6 +12,7 @@ import msgspec
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.api.failures import UNDECODABLE
+from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.problems import Problem
@@ -70,9 +71,9 @@ class Ledger:
         self._told[name] = _Told(problem, now, max(now, before.paid_until if before else now) + _INTERVAL)
 
 
-def troubles(desired: Desired) -> tuple[dict[str, Trouble], Container[str]]:
+def troubles(desired: Desired, config: Config) -> tuple[dict[str, Trouble], Container[str]]:
     """And all that we may speak of. An agent speaks only of its own Node, or all would say the same."""
-    own, namespace = desired.config.own_node, NAMESPACE_PREFIX + desired.config.member_namespace
+    own, namespace = config.own_node, NAMESPACE_PREFIX + config.member_namespace
     names = (name for name in desired.problems if own in (None, name) and name in desired.nodes)
     found: dict[str, Trouble] = {name: desired.problems[name][0] for name in names}
     if (why := desired.why_unreached) and why.cause == Cause.NO_GATEWAY:

@@ -7,7 +7,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from chains.errors import KernelError
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Kind, Reader, Reference, Service, Use
 from kubeletdnat.cluster.webhooks import Webhook, Write
+from kubeletdnat.config import Config
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
@@ -44,11 +45,11 @@ class ServiceProbe:
         self,
         client: Client,
         desired: Callable[[], Desired],
-        plan_lock: AbstractContextManager[object],
+        config: Config,
         metrics: Metrics,
         alive: Callable[[float], None],
     ) -> None:
-        self._client, self._desired, self._plan_lock = client, desired, plan_lock
+        self._client, self._desired, self._config = client, desired, config
         self._metrics, self._alive = metrics, alive
         self._uses: dict[Kind, list[Use]] = {}
         self._services: dict[Reference, Service] = {}
@@ -60,7 +61,7 @@ class ServiceProbe:
         self._blockers: list[Blocker] = []
 
     def run(self) -> None:
-        failures, period = FailureLog("the probe of Services failed"), self._desired().config.probe_period
+        failures, period = FailureLog("the probe of Services failed"), self._config.probe_period
         for number in itertools.count():
             began = time.monotonic()
             self._alive(_SECONDS_TO_READ + 60)
@@ -114,13 +115,13 @@ class ServiceProbe:
     def _read_webhooks(self, reader: Reader) -> None:
         self._webhooks |= reader.webhooks
         if any(reader.webhooks.values()) and (desired := self._desired()).expects_gateways:
-            self._gateway_writes = writes_of_a_new_gateway(desired, reader)
+            self._gateway_writes = writes_of_a_new_gateway(desired, self._config, reader)
 
     def _warn_of_blockers(self, targets: list[Target]) -> None:
         if not self._gateway_writes:
             return
         webhooks = (webhook for listed in self._webhooks.values() for webhook in listed)
-        found = blockers(webhooks, self._gateway_writes, targets, self._desired())
+        found = blockers(webhooks, self._gateway_writes, targets, self._desired(), self._config)
         for blocker in sorted(set(found) - set(self._blockers)):
             fields = {"webhook": blocker.webhook, "detail": str(blocker), "remedy": blocker.remedy}
             log.warning("a webhook could keep new gateways from starting", extra={"fields": fields})
@@ -153,10 +154,9 @@ class ServiceProbe:
     def _needed(self) -> dict[Reference, list[Target]]:
         desired, needed = self._desired(), {}
         with closing(Netlink()) as netlink:
-            is_routed = partial(is_routed_into, netlink, netlink.link(desired.config.interface))
+            is_routed = partial(is_routed_into, netlink, netlink.link(self._config.interface))
             for key, service in self._services.items():
-                with self._plan_lock:
-                    targets = targets_of(service, desired, is_routed, _MOST_ENDPOINTS)
+                targets = targets_of(service, desired, self._config, is_routed, _MOST_ENDPOINTS)
                 needed[key] = [target for target in targets if target.is_needed]
         return needed
 

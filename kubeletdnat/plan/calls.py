@@ -36,9 +36,9 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
     return calls
 
 
-def call_to(name: str, destination: Destination, desired: Desired) -> Call | None:
+def call_to(name: str, destination: Destination, desired: Desired, config: Config) -> Call | None:
     """To anything in the hosted cluster. None if no flag leads there, or if it is kept local."""
-    config, address = desired.config, destination.address
+    address = destination.address
     routed = config.routes + (config.cluster_cidrs if config.wireguard else ())
     if not config.role.dials:
         is_listed = any(

@@ -1,13 +1,12 @@
 """The desired state: one value that says all that the kernel should hold."""
 
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from typing import NamedTuple
 
 from chains.addresses import Address, Destination
 from chains.ruleset import Changes, Frame, Translations
 from kubeletdnat.cluster.member import Member, Report
 from kubeletdnat.cluster.node import Node
-from kubeletdnat.config import Config
 from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.mapping import Addressing
 from kubeletdnat.plan.problems import Problem
@@ -23,7 +22,7 @@ class NodePlan(NamedTuple):
     addressing: Addressing
     access: tuple[Address, ...]
     via: Mapping[Address, Address]  # by target, the access or transit address that leads to it
-    translations: dict[Destination, Address]  # with no refusals
+    translations: Translations  # with no refusals
     problems: tuple[Problem, ...]
     peer: Peer | None = None
 
@@ -49,7 +48,7 @@ class Delta(NamedTuple):
 
 
 class Desired(NamedTuple):
-    """The large parts are views that follow the planner, since a copy would cost as much as the fleet."""
+    """It never changes, so any thread may read it. The large parts have no order."""
 
     frame: Frame
     translations: Translations
@@ -66,15 +65,16 @@ class Desired(NamedTuple):
     delta: Delta
 
     # Where all that comes from.
-    config: Config
     nodes: Mapping[str, NodePlan]
-    holder: Callable[[Destination], str | None]  # the node that a translation is there for
+    holders: Mapping[Destination, str]
     problems: Mapping[str, tuple[Problem, ...]]  # of nodes and members, by name
     first_problems: Mapping[str, int]  # how many nodes have each reason first
     has_joined: bool  # false in a mesh, while the cluster does not know us
     may_begin: bool  # a gateway writes its rules first, and joins afterwards
     replicas: Mapping[str, Member]  # by their name as a peer
     needs_agents: bool  # the nodes are reached by the mesh, and not by gateways
+    has_gateway: bool  # we are a WireGuard gateway, or have one for whatever no node's agent takes
+    expects_gateways: bool  # we are a replica that reaches nodes by gateways, even if there is none now
     why_unreached: Unreached | None  # on a replica that no gateway answers
 
     @property
@@ -82,12 +82,6 @@ class Desired(NamedTuple):
         """How many translations lead somewhere."""
         return len(self.translations) - len(self.refused)
 
-    @property
-    def has_gateway(self) -> bool:
-        """Whether we are a WireGuard gateway, or have one for whatever no node's agent takes."""
-        return bool(self.gateways.in_use) or (self.config.wireguard and self.config.role.relays)
-
-    @property
-    def expects_gateways(self) -> bool:
-        """Whether we are a replica that reaches nodes by WireGuard gateways, even if there is none now."""
-        return self.config.wireguard and self.config.role.dials and not self.needs_agents
+    def holder(self, destination: Destination) -> str | None:
+        """The node that a translation is there for."""
+        return self.holders.get(destination)

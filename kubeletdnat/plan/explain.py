@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chains.addresses import Address, Destination, parse_address
-from chains.ruleset import Change, Changes, is_refusal
+from chains.ruleset import Change, Changes, Translations, is_refusal
 from kubeletdnat.cluster.node import Node
+from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired, NodePlan
 
 PORT_FIELD = "status.daemonEndpoints.kubeletEndpoint.Port"
@@ -49,7 +50,7 @@ def field_changes(before: object, after: object) -> list[str]:
     return sorted(lines)
 
 
-def by_node(changes: Changes, desired: Desired) -> list[NodeDiff]:
+def by_node(changes: Changes, desired: Desired, config: Config) -> list[NodeDiff]:
     """The kernel keeps no names, so a translation that must go is traced by its addresses.
 
     A refusal counts as no translation.
@@ -69,35 +70,33 @@ def by_node(changes: Changes, desired: Desired) -> list[NodeDiff]:
     for key in sorted(changes, key=Destination.sort_key):
         name = desired.holder(key) or owners.get(key.address) or owners.get(changes[key].before)
         grouped[name][key] = changes[key]
-    diffs = [_diff(plans[name], grouped[name], desired) for name in sorted(filter(None, grouped))]
+    diffs = [_diff(plans[name], grouped[name], config) for name in sorted(filter(None, grouped))]
     unowned = [TranslationDiff(key, *change, "") for key, change in grouped[None].items()]
     return [*diffs, NodeDiff(None, unowned, [])] if unowned else diffs
 
 
-def _diff(planned: NodePlan, changes: Changes, desired: Desired) -> NodeDiff:
+def _diff(planned: NodePlan, changes: Changes, config: Config) -> NodeDiff:
     """Rebuild from the kernel's rules what the node looked like, and compare."""
     then = {key: to for key, to in planned.translations.items() if key not in changes}
     then |= {key: before for key, (before, _) in changes.items() if before is not None}
     fields = []
     if then and planned.translations:
-        fields = field_changes(_as_fields(then, desired), _as_fields(planned.translations, desired))
+        fields = field_changes(_as_fields(then, config), _as_fields(planned.translations, config))
     # An address that is on both sides at different ports has changed only its port.
     ported = {key.address for key in then} & {key.address for key in planned.translations}
     entries = [
-        TranslationDiff(key, *change, _source(planned, key, change, ported, desired))
+        TranslationDiff(key, *change, _source(planned, key, change, ported, config))
         for key, change in changes.items()
     ]
     return NodeDiff(planned.node.name, entries, fields)
 
 
-def _source(
-    planned: NodePlan, key: Destination, change: Change, ported: set[Address], desired: Desired
-) -> str:
+def _source(planned: NodePlan, key: Destination, change: Change, ported: set[Address], config: Config) -> str:
     if change.after is None and planned.problems:
         return planned.problems[0].reason
     if key.address in ported and None in change:
-        return "--extra-port" if key.port in desired.config.extra_ports else PORT_FIELD
-    kind = _type_of(planned.node, key.address if desired.config.role.dials else change.after)
+        return "--extra-port" if key.port in config.extra_ports else PORT_FIELD
+    kind = _type_of(planned.node, key.address if config.role.dials else change.after)
     return f"{ADDRESSES_FIELD}[{kind}]" if kind and change.after is not None else ADDRESSES_FIELD
 
 
@@ -105,9 +104,9 @@ def _type_of(node: Node, address: Address | None) -> str:
     return next((entry.type for entry in node.addresses if parse_address(entry.address) == address), "")
 
 
-def _as_fields(translations: dict[Destination, Address], desired: Desired) -> dict[str, Any]:
-    ports = {key.port for key in translations} - set(desired.config.extra_ports)
+def _as_fields(translations: Translations, config: Config) -> dict[str, Any]:
+    ports = {key.port for key in translations} - set(config.extra_ports)
     sides = [{key.address for key in translations}, set(translations.values())]
-    addresses, access = sides if desired.config.role.dials else reversed(sides)
+    addresses, access = sides if config.role.dials else reversed(sides)
     values: dict[str, Any] = {ADDRESSES_FIELD: addresses, PORT_FIELD: ports, "access address": access}
     return {name: ", ".join(sorted(map(str, items))) for name, items in values.items()}

@@ -11,6 +11,7 @@ from kubeletdnat.plan.claims import Claim, Claims, Rank
 from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.far_end import FarEnd
 from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
+from kubeletdnat.plan.frozen_map import FrozenMap
 from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse, Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.prefixes import PrefixClaims
@@ -23,8 +24,9 @@ _USUAL_MTU, _LEAST_IPV6_MTU = 1420, 1280
 
 class Mesh:
     def __init__(self, config: Config, own_key: str | None, table: TranslationTable) -> None:
-        self.peers: dict[str, Peer] = {}  # by key
-        self.node_addresses = Counter[Address]()  # on a node: those that its pods dial outside the mesh
+        self.peers: FrozenMap[str, Peer] = FrozenMap()  # by key
+        # On a node: those that its pods dial outside the mesh, with how many nodes list each.
+        self.node_addresses: FrozenMap[Address, int] = FrozenMap()
         self.has_joined = False
         self.replicas: dict[str, Member] = {}
         self.balancers: tuple[Destination, ...] = ()
@@ -140,15 +142,12 @@ class Mesh:
 
     def _review(self, keys: set[str]) -> dict[str, Peer | None]:
         """Returns what each peer that changed was before."""
-        before: dict[str, Peer | None] = {}
-        for key in keys:
-            if (peer := self._peer(key)) != self.peers.get(key):
-                before[key] = self.peers.pop(key, None)
-                if peer:
-                    self.peers[key] = peer
+        after = {key: peer for key in keys if (peer := self._peer(key)) != self.peers.get(key)}
+        before = {key: self.peers.get(key) for key in after}
+        self.peers = self.peers.updated(after)
         for peers, note in (
             (before.values(), self._held_by_nodes.difference_update),
-            (map(self.peers.get, before), self._held_by_nodes.update),
+            (after.values(), self._held_by_nodes.update),
         ):
             for peer in peers:
                 if peer and not peer.name.startswith(GATEWAY_PREFIX):
@@ -264,11 +263,6 @@ class Mesh:
                 addresses = entry.addressing.addresses
                 self._listed[name] = [one for one in addresses if not any(one in network for network in pods)]
                 steps.update(self._listed[name])
-        changes = {}
-        for address, step in steps.items():
-            before = counts.pop(address, 0)
-            if after := before + step:
-                counts[address] = after
-            if bool(before) != bool(after):
-                changes[address] = bool(after)
-        return changes
+        after = {address: counts.get(address, 0) + step or None for address, step in steps.items()}
+        self.node_addresses = counts.updated(after)
+        return {address: bool(now) for address, now in after.items() if bool(now) != (address in counts)}

@@ -1,7 +1,6 @@
 """From observations to the desired state, at a cost that depends on the change and not on the fleet."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address, Destination, Network
 from chains.ruleset import merge
@@ -10,6 +9,7 @@ from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan import fixed, routes
 from kubeletdnat.plan.desired import Delta, Desired, MeshLink, NodePlan
+from kubeletdnat.plan.frozen_map import FrozenMap
 from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.mesh import Mesh
 from kubeletdnat.plan.network import LocalNetwork
@@ -28,9 +28,9 @@ class Planner:
         self._network: LocalNetwork | None = None  # and no routes, until it has been read
         self._table = TranslationTable(config)
         self._mesh = Mesh(config, own_key, self._table) if config.wireguard else None
-        self._problems: dict[str, tuple[Problem, ...]] = {}
+        self._problems: FrozenMap[str, tuple[Problem, ...]] = FrozenMap()
         self._first_problems: Counter[str] = Counter()
-        self._nodes = _Nodes(self._table, self._mesh, self._problems)
+        self._nodes: FrozenMap[str, NodePlan] = FrozenMap()
         self._routing = routes.Routing()
         self._unrouted = routes.Unrouted(config, {}, None, self._routing)
 
@@ -52,30 +52,34 @@ class Planner:
         inputs = self._frame_inputs()
         if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
             self._frame = frame
+        problems = self._review_problems(affected)
+        self._nodes = self._nodes.updated({name: self._node_plan(name) for name in affected})
 
+        role = self._config.role
         return Desired(
             frame=self._frame,
             translations=table.translations,
-            refused=table.refused,
-            node_addresses=mesh.node_addresses if mesh else (),
+            refused=table.refused.keys(),
+            node_addresses=mesh.node_addresses.keys() if mesh else (),
             routing=self._routing,
-            node_routes=self._unrouted.addresses,
+            node_routes=self._unrouted.addresses.keys(),
             link=mesh.link(self._network.underlay_mtu if self._network else 0) if mesh else _NO_LINK,
             peers=mesh.peers if mesh else {},
             balanced=mesh.balanced if mesh else (),
             gateways=mesh.gateways if mesh else _NO_GATEWAYS,
             report=mesh.report if mesh else _NO_REPORT,
             sysctls=self._sysctls,
-            delta=Delta(changes, addresses, node_routes, peers, self._review_problems(affected)),
-            config=self._config,
+            delta=Delta(changes, addresses, node_routes, peers, problems),
             nodes=self._nodes,
-            holder=table.holder,
+            holders=table.holders,
             problems=self._problems,
-            first_problems=self._first_problems,
+            first_problems=self._first_problems.copy(),
             has_joined=not mesh or mesh.has_joined,
-            may_begin=not mesh or mesh.has_joined or self._config.role.relays,
-            replicas=mesh.replicas if mesh else {},
+            may_begin=not mesh or mesh.has_joined or role.relays,
+            replicas=mesh.replicas.copy() if mesh else {},
             needs_agents=bool(mesh and mesh.needs_agents),
+            has_gateway=bool(mesh and (mesh.gateways.in_use or role.relays)),
+            expects_gateways=bool(mesh and role.dials and not mesh.needs_agents),
             why_unreached=mesh.why_unreached if mesh else None,
         )
 
@@ -99,35 +103,17 @@ class Planner:
         changed = {}
         for name in names:
             now = self._table.problems(name) + (self._mesh.problems(name) if self._mesh else ())
-            before = self._problems.pop(name, ())
-            if now:
-                self._problems[name] = now
-            if now != before:
+            if now != (before := self._problems.get(name, ())):
                 changed[name] = now
                 if "/" not in name:  # a node
                     self._first_problems.subtract(problem.reason for problem in before[:1])
                     self._first_problems.update(problem.reason for problem in now[:1])
+        self._problems = self._problems.updated({name: now or None for name, now in changed.items()})
         return changed
 
-
-class _Nodes(Mapping[str, NodePlan]):
-    """Puts a node's plan together only when somebody asks for it."""
-
-    def __init__(
-        self, table: TranslationTable, mesh: Mesh | None, problems: Mapping[str, tuple[Problem, ...]]
-    ) -> None:
-        self._table, self._mesh, self._problems = table, mesh, problems
-
-    def __getitem__(self, name: str) -> NodePlan:
-        entry, peer = self._table.nodes[name], self._mesh.peer_named(name) if self._mesh else None
+    def _node_plan(self, name: str) -> NodePlan | None:
+        if not (entry := self._table.nodes.get(name)):
+            return None
+        peer = self._mesh.peer_named(name) if self._mesh else None
         translations, problems = self._table.granted(name), self._problems.get(name, ())
         return NodePlan(entry.node, entry.addressing, entry.access, entry.via, translations, problems, peer)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._table.nodes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table.nodes)
-
-    def __len__(self) -> int:
-        return len(self._table.nodes)

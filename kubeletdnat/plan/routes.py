@@ -1,12 +1,13 @@
 """Which routes to have, and which to refuse because they would cut us or the pod off."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from chains.addresses import Address, Destination, Network, is_within
 from chains.ruleset import Changes, Remap, Translations
 from kubeletdnat.config import Config
+from kubeletdnat.plan.frozen_map import FrozenMap
 from kubeletdnat.plan.network import LocalNetwork, Route
 from kubeletdnat.plan.topology import Peer
 
@@ -155,8 +156,8 @@ class Unrouted:
         families = config.families if local and question(config).is_about_the_pod else ()
         self._families = {*families} - {route.network.version for route in self._local.defaults}
         keys = translations if self._families else ()
-        self._translations = Counter(key.address for key in keys if self._is_unrouted(key.address))
-        self.addresses: Set[Address] = self._translations.keys()
+        counts = Counter(key.address for key in keys if self._is_unrouted(key.address))
+        self.addresses = FrozenMap[Address, int]().updated(counts)  # with how many translations each has
 
     def apply(self, changes: Changes) -> bool:
         """Returns whether any of the changes concerns such an address."""
@@ -166,8 +167,8 @@ class Unrouted:
             (key.address, change) for key, change in changes.items() if self._is_unrouted(key.address)
         ]
         for address, (before, after) in relevant:
-            if count := self._translations.pop(address, 0) + (after is not None) - (before is not None):
-                self._translations[address] = count
+            count = self.addresses.get(address, 0) + (after is not None) - (before is not None)
+            self.addresses = self.addresses.updated({address: count or None})
         return bool(relevant)
 
     def _is_unrouted(self, address: Address) -> bool:

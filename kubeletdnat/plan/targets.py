@@ -8,6 +8,7 @@ from typing import NamedTuple
 from chains.addresses import Address, Destination
 from chains.ruleset import Exemption
 from kubeletdnat.cluster.services import Service
+from kubeletdnat.config import Config
 from kubeletdnat.plan.calls import Call, call_to
 from kubeletdnat.plan.desired import Desired
 
@@ -42,9 +43,9 @@ def name_of(service: Service) -> str:
     return str(service.reference) + (f" ({users[0]}{more})" if users else "")
 
 
-def target_at(destination: Destination, desired: Desired, is_routed: IsRouted) -> Target:
-    config, frame = desired.config, desired.frame
-    if call := call_to("", destination, desired):
+def target_at(destination: Destination, desired: Desired, config: Config, is_routed: IsRouted) -> Target:
+    frame = desired.frame
+    if call := call_to("", destination, desired, config):
         return Target(destination, call)
     if kept_by := next((each for each in frame.exempt + config.kept_local if each.covers(destination)), None):
         return Target(destination, None, kept_by)
@@ -53,16 +54,17 @@ def target_at(destination: Destination, desired: Desired, is_routed: IsRouted) -
     return Target(destination, None)
 
 
-def targets_of(service: Service, desired: Desired, is_routed: IsRouted, most_endpoints: int) -> list[Target]:
+def targets_of(
+    service: Service, desired: Desired, config: Config, is_routed: IsRouted, most_endpoints: int
+) -> list[Target]:
     """The API server dials the ClusterIP, or with --enable-aggregator-routing an endpoint."""
-    config = desired.config
     # A mesh with no gateway carries pods alone.
     by_endpoints = config.aggregator_routing or desired.needs_agents or not service.cluster_ips
 
     def targets(part: Part, destinations: tuple[Destination, ...], family: int) -> Iterator[Target]:
         is_needed = by_endpoints == (part == Part.ENDPOINT) and family == service.family
         for destination in (each for each in destinations if each.address.version == family):
-            target = target_at(destination, desired, is_routed)
+            target = target_at(destination, desired, config, is_routed)
             # Nobody needs a flag for a Service's second family.
             if target.call or family == service.family:
                 yield target._replace(service=service, part=part, is_needed=is_needed)

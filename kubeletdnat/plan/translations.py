@@ -13,6 +13,7 @@ from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
 from kubeletdnat.plan.disagreement import Disagreement
+from kubeletdnat.plan.frozen_map import FrozenMap
 from kubeletdnat.plan.mapping import (
     NEEDED,
     UNUSED,
@@ -48,8 +49,9 @@ class MappedNode:
 
 class TranslationTable:
     def __init__(self, config: Config) -> None:
-        self.translations: dict[Destination, Address] = {}
-        self.refused: set[Destination] = set()  # among those
+        self.translations: FrozenMap[Destination, Address] = FrozenMap()
+        self.refused: FrozenMap[Destination, Address] = FrozenMap()  # among those
+        self.holders: FrozenMap[Destination, str] = FrozenMap()  # the node that each is there for
         self._config = config
         self._disagreements: tuple[Disagreement, ...] = ()
         self._api: frozenset[Destination] | None = None
@@ -113,11 +115,6 @@ class TranslationTable:
                 problems += (Problem(Reason.ADDRESS_TAKEN, f"{key} is held by {holder}", holder),)
         return problems
 
-    def holder(self, destination: Destination) -> str | None:
-        """The node that a translation is there for."""
-        winner = self._claims.winner(destination)
-        return winner.rank.name if winner and winner.value else None
-
     def handovers(self) -> list[tuple[Address, Change]]:
         """The access addresses whose target the last `apply` changed."""
         return [each for pool in self._pools.values() for each in pool.handovers()]
@@ -150,22 +147,25 @@ class TranslationTable:
                 self._withdraw(entry, winners)
                 self._claim(entry, winners)
         changes: Changes = {}
+        holders: dict[Destination, str | None] = {}
         for key, before in winners.items():
             queue = self._claims.queue(key)
             after = queue[0] if queue else None
+            holders[key] = after.rank.name if after and after.value else None
             if before is not None and before != after:
                 affected.update(claim.rank.name for claim in queue)
             change = Change(None if before is None else before.value, None if after is None else after.value)
             if change.before != change.after:
                 changes[key] = change
-                if is_refusal(change.after):
-                    self.refused.add(key)
-                elif self.refused:
-                    self.refused.discard(key)
-                if change.after is None:
-                    del self.translations[key]
-                else:
-                    self.translations[key] = change.after
+        self.translations = self.translations.updated({key: to for key, (_, to) in changes.items()})
+        self.refused = self.refused.updated(
+            {
+                key: to if is_refusal(to) else None
+                for key, (old, to) in changes.items()
+                if is_refusal(old) or is_refusal(to)
+            }
+        )
+        self.holders = self.holders.updated(holders)
         return changes
 
     def _withdraw(self, entry: MappedNode, winners: _Winners) -> None:

@@ -1,1 +1,1 @@
-"""The round, which makes the kernel hold the desired state. Every command gets one from `Round`."""
+"""Making the kernel hold the desired state, round after round or once, and inspecting it without writing."""

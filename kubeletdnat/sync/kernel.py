@@ -1,9 +1,9 @@
 """The kernel as a round sees it: a function for each step, and a way to look without writing."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from chains import choice
 from chains.errors import KernelError
@@ -13,21 +13,59 @@ from kubeletdnat.config import Config
 from kubeletdnat.host import routes, sysctls
 from kubeletdnat.host.events import NetworkEvents
 from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.host.privileges import require_net_admin
+from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan import fixed
-from kubeletdnat.plan.desired import Delta, Desired, MeshLink
+from kubeletdnat.plan.desired import Delta, Desired, MeshLink, NodePlan
+from kubeletdnat.plan.observations import Observations
 from kubeletdnat.sync import captured
 from kubeletdnat.sync.conntrack import Sweeper
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.routes import Routes
 from kubeletdnat.sync.rules import Rules
-from kubeletdnat.sync.status import Drift
-from kubeletdnat.wireguard.device import Device
+from kubeletdnat.wireguard.device import Device, ensure_key, find_key
 from kubeletdnat.wireguard.flows import GATEWAY_PACE, NODE_PACE, Flows
 from kubeletdnat.wireguard.keys import KeyPair
 from kubeletdnat.wireguard.peers import PeerDiff, Peers
 from kubeletdnat.wireguard.replays import Replays
 
 T = TypeVar("T")
+
+
+class Drift(NamedTuple):
+    """How the kernel differs from the desired state. False when it does not."""
+
+    link: list[str]
+    routes: RouteDiff
+    rules: Difference
+    peers: PeerDiff
+    forwarding: list[str]
+    leftovers: list[str]  # the other backends that hold rules of ours
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+    def faults(self, nodes: Iterable[NodePlan]) -> Iterator[str]:
+        """For each node, what keeps it from working though the plan provides for it, or ""."""
+        unwritten = {setting.key for setting in self.peers.write}
+        common = [f"the kernel lacks `{rule}`" for rule in self.rules.missing[:1]]
+        common += [f"somebody has added `{rule}`" for rule in self.rules.surplus[:1]]
+        off = [f"{sysctls.dotted(name)} is 0" for name in self.forwarding[:1]]
+        for node in nodes:
+            if any(map(self.rules.affects, node.translations)):
+                yield "its rules are missing from the kernel, or wrong"
+            elif node.peer and node.peer.key in unwritten and not common:
+                yield "its peer is not in the interface"
+            else:
+                yield next(iter(common + off), "") if node.translations or node.transit or node.peer else ""
+
+
+def open_kernel(config: Config, *, makes_key: bool = False) -> "Kernel":
+    """Changes nothing, unless it makes the mesh's key file."""
+    require_net_admin()
+    netlink = Netlink()
+    key = (ensure_key if makes_key else find_key)(config, netlink) if config.wireguard else None
+    return Kernel(config, netlink, key)
 
 
 class Kernel:
@@ -43,7 +81,10 @@ class Kernel:
         self._netlink = netlink
         self._rules, self._sweeper = Rules(self.choice), Sweeper(self._traces.networks)
         self._device = Device(config, netlink, key)
-        self.peers = Peers(self._device)
+        self.peers = Peers(config, self._device)
+        self.inherited = Observations()  # what an earlier process has left, and the plan must start from
+        if config.wireguard and config.role.dials:
+            self.inherited.set(self.peers.find_gateway())
         self.flows = Flows(config.interface, NODE_PACE if config.role.has_node else GATEWAY_PACE)
         self._replays = Replays(config.interface)
         self._link = MeshLink()  # as last mended

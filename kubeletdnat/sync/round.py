@@ -1,6 +1,5 @@
 """The round: observations go in, the steps that are due run, and a status comes out."""
 
-import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -9,38 +8,22 @@ from msgspec.structs import replace
 
 from chains.errors import KernelError
 from kubeletdnat.config import Config
-from kubeletdnat.host.netlink import Netlink
-from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.gateways import Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
-from kubeletdnat.sync import captured
 from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.log import RoundLog
 from kubeletdnat.sync.outcomes import FOLLOWS, Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.schedule import Schedule
 from kubeletdnat.sync.status import Status
-from kubeletdnat.wireguard import device
-from kubeletdnat.wireguard.checks import Checker
 
 _CARRY_PACKETS = {Step.LINK, Step.ROUTES, Step.RULES, Step.PEERS}
 _PROGRAM_NODES = {Step.LINK, Step.RULES, Step.PEERS}
 
 
-def open_round(config: Config, *, makes_key: bool = False) -> "Round":
-    """Changes nothing, unless it makes the mesh's key file."""
-    require_net_admin()
-    netlink = Netlink()
-    key = (device.ensure_key if makes_key else device.find_key)(config, netlink) if config.wireguard else None
-    sync = Round(config, kernel := Kernel(config, netlink, key))
-    if config.wireguard and config.role.dials:
-        sync.observe(Observations().set(kernel.peers.find_gateway(config)))
-    return sync
-
-
 class Round:
-    """For one thread at a time."""
+    """For one thread. Any other may read `desired` and `status`."""
 
     def __init__(self, config: Config, kernel: Kernel) -> None:
         self.public_key = kernel.public_key
@@ -49,6 +32,7 @@ class Round:
         self._failures: dict[Step, str] = {}
         self.desired = self._planner.update(Observations())
         self.status = Status(kernel.choice.backend.name, kernel.choice.why)
+        self.observe(kernel.inherited)
 
     def observe(self, observations: Observations) -> Desired:
         """Update the plan, and schedule the steps whose part of it has changed."""
@@ -92,36 +76,12 @@ class Round:
     def next_due(self) -> float:
         return min(self._schedule.next_due(), self._log.due)
 
-    def run(self, now: float) -> Status:
+    def run(self, now: float, *, only: Step | None = None) -> Status:
         """Run each step that is due by `now`, also those that follow from an earlier one."""
-        return self._conclude(self._run_due(now) if self._schedule.next_due() <= now else {})
-
-    def run_to_the_end(self) -> Status:
-        """For a command that has no later round: each step once, and then the work that is unfinished."""
-        self._check_gateways()
-        status = self.run(math.inf)
-        for step, outcome in status.outcomes.items():
-            while outcome.resume_at < math.inf:
-                time.sleep(max(0.0, outcome.resume_at - time.monotonic()))
-                with self._kernel.lock:
-                    outcome = self._record(step, self._run(step, Scope.CHANGES))
-        if news := self.news():
-            self.observe(news)
-            if self._schedule.scope_if_due(Step.RULES, math.inf):
-                with self._kernel.lock:
-                    outcome = self._record(Step.RULES, self._run(Step.RULES, Scope.CHANGES))
-                status = self._status({**status.outcomes, Step.RULES: outcome})
-        return status._replace(failures=dict(self._failures))
-
-    def inspect(self, *steps: Step) -> Status:
-        """Read the kernel and change nothing. The status has what these steps would do, and the routes."""
-        self._read_network()
-        round_trips = self._check_gateways() if Step.PEERS in steps else {}
-        drift, failures = self._kernel.compare(self.desired, steps)
-        capturing = tuple(captured.by_remote_networks(self.desired)) if steps else ()
-        return self._status({})._replace(
-            drift=drift, failures=failures, captured=capturing, round_trips=round_trips
-        )
+        outcomes = self._run_due(now, only) if self._schedule.next_due() <= now else {}
+        before, self.status = self.status, self._status(outcomes)
+        self._log.ran(before, self.status, self.desired)
+        return self.status
 
     def drop_stale_routes(self) -> None:
         """Those that the flags no longer ask for may be what keeps us from the API server."""
@@ -137,28 +97,21 @@ class Round:
                 self._log.wrote(step, outcome)
                 self._schedule.request(FOLLOWS.get((step, outcome.result), {}))
 
-    def _check_gateways(self) -> dict[str, float]:
-        """Once, for a command that has no thread to do it."""
-        if not self.desired.gateways.known:
-            return {}
-        with contextlib.closing(Checker(self.desired.frame.interface)) as checker:
-            checker.follow(self.desired.gateways.known)
-            self.observe(Observations().set(checker.run_once()))
-            return checker.round_trips()
-
-    def _run_due(self, now: float) -> dict[Step, Outcome]:
+    def _run_due(self, now: float, only: Step | None) -> dict[Step, Outcome]:
         try:
             # Held throughout: two writers that took turns could each remove the other's backend.
             with self._kernel.lock:
-                return {step: self._record(step, self._run(step, scope)) for step, scope in self._due(now)}
+                return {
+                    step: self._record(step, self._run(step, scope)) for step, scope in self._due(now, only)
+                }
         except KernelError as lock_is_held:
             failure = Outcome(Result.FAILED, error=str(lock_is_held))
-            return {step: self._record(step, failure) for step, _ in self._due(now)}
+            return {step: self._record(step, failure) for step, _ in self._due(now, only)}
 
-    def _due(self, now: float) -> Iterator[tuple[Step, Scope]]:
-        return (
-            (step, scope) for step in self._kernel.steps if (scope := self._schedule.scope_if_due(step, now))
-        )
+    def _due(self, now: float, only: Step | None) -> Iterator[tuple[Step, Scope]]:
+        for step in [only] if only else self._kernel.steps:
+            if scope := self._schedule.scope_if_due(step, now):
+                yield step, scope
 
     def _run(self, step: Step, scope: Scope) -> Outcome:
         try:
@@ -190,11 +143,6 @@ class Round:
             self._failures[step] = outcome.error
         self._log.wrote(step, outcome)
         return outcome
-
-    def _conclude(self, outcomes: dict[Step, Outcome]) -> Status:
-        before, self.status = self.status, self._status(outcomes)
-        self._log.ran(before, self.status, self.desired)
-        return self.status
 
     def _status(self, outcomes: dict[Step, Outcome]) -> Status:
         desired, failures = self.desired, dict(self._failures)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import logging
 import socket
+from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
 from chains.addresses import Address, Destination, parse_address, split_host_port
-from kubeletdnat.cluster.node import ENDPOINT_ANNOTATION, KEY_ANNOTATION, PORT_ANNOTATION, Announcement, Node
+from kubeletdnat.cluster.member import Member, Report
+from kubeletdnat.cluster.node import Announcement, Node
 from kubeletdnat.config import Config
-from kubeletdnat.errors import ApiError
+from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.wireguard.lease import OwnLease, annotations_of
 
 if TYPE_CHECKING:
     from kubeletdnat.cluster.api.client import Client
@@ -25,24 +28,25 @@ log = logging.getLogger(__name__)
 class Announcer:
     """For one thread. Each method does nothing more than is needed, and raises ApiError if it cannot."""
 
-    def __init__(self, config: Config, client: Client, netlink: Netlink, key: str) -> None:
-        self._config, self._client, self._netlink, self._key = config, client, netlink, key
+    def __init__(self, config: Config, client: Client, key: str) -> None:
+        self._config, self._client, self._netlink, self._key = config, client, Netlink(), key
+        self.lease = OwnLease(config, client, key)
         self._endpoint = ""
+        self._refusals = FailureLog(
+            "our Lease cannot be written; the board stands in", "our Lease can be written again"
+        )
 
-    def announcement(self) -> Announcement:
-        """Where no endpoint can be found for the moment, the last one stands."""
-        if self._config.endpoint:
-            host, port = split_host_port(self._config.endpoint) or ("", 0)
-            address = self._outgoing_address() if host == "auto" else _resolve(host)
-            if address is not None:
-                self._endpoint = str(Destination(address, port or self._config.listen_port))
-            elif not self._endpoint:
-                log.warning("found no address for --endpoint", extra={"fields": {"endpoint": host}})
-        return Announcement(self._key, self._endpoint, str(self._config.listen_port))
+    def renew(self, report: Report, members: Collection[Member]) -> ApiError | None:
+        """`members` are all that we know of. Returns why the Lease failed, if only the board has us."""
+        if refusal := self.lease.renew(self._announcement(), report, members):
+            self._refusals.failed(refusal)
+        else:
+            self._refusals.ended()
+        return refusal
 
     def annotate(self, node: Node) -> None:
         patch = partial(self._client.call, "PATCH", f"/api/v1/nodes/{node.name}", content_type=_MERGE_PATCH)
-        if node.announcement != (announcement := self.announcement()):
+        if node.announcement != (announcement := self._announcement()):
             patch(body={"metadata": {"annotations": annotations_of(announcement)}})
             log.info(
                 "announced on our Node", extra={"fields": {"node": node.name, "endpoint": self._endpoint}}
@@ -52,6 +56,17 @@ class Announcer:
             cidrs = [str(network) for network in self._config.pod_cidrs]
             patch(body={"spec": {"podCIDR": cidrs[0], "podCIDRs": cidrs}})
             log.info("set our pod CIDR", extra={"fields": {"node": node.name, "cidrs": cidrs}})
+
+    def _announcement(self) -> Announcement:
+        """Where no endpoint can be found for the moment, the last one stands."""
+        if self._config.endpoint:
+            host, port = split_host_port(self._config.endpoint) or ("", 0)
+            address = self._outgoing_address() if host == "auto" else _resolve(host)
+            if address is not None:
+                self._endpoint = str(Destination(address, port or self._config.listen_port))
+            elif not self._endpoint:
+                log.warning("found no address for --endpoint", extra={"fields": {"endpoint": host}})
+        return Announcement(self._key, self._endpoint, str(self._config.listen_port))
 
     def _outgoing_address(self) -> Address | None:
         """The source that the kernel picks on the default route, else on the way to the API server."""
@@ -78,14 +93,6 @@ def withdraw(client: Client, node_name: str) -> None:
     except ApiError as error:
         if error.status != _NOT_FOUND:
             raise
-
-
-def annotations_of(announcement: Announcement) -> dict[str, str | None]:
-    return {
-        KEY_ANNOTATION: announcement.key,
-        ENDPOINT_ANNOTATION: announcement.endpoint or None,
-        PORT_ANNOTATION: announcement.port,
-    }
 
 
 def _resolve(host: str) -> Address | None:

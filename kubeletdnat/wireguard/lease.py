@@ -27,10 +27,9 @@ from kubeletdnat.cluster.member import (
     decode_member,
     leases,
 )
-from kubeletdnat.cluster.node import Announcement
+from kubeletdnat.cluster.node import ENDPOINT_ANNOTATION, KEY_ANNOTATION, PORT_ANNOTATION, Announcement
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError
-from kubeletdnat.wireguard.announce import annotations_of
 
 if TYPE_CHECKING:
     from kubeletdnat.cluster.api.client import Client
@@ -228,6 +227,14 @@ class OwnLease:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
+
+
+def annotations_of(announcement: Announcement) -> dict[str, str | None]:
+    return {
+        KEY_ANNOTATION: announcement.key,
+        ENDPOINT_ANNOTATION: announcement.endpoint or None,
+        PORT_ANNOTATION: announcement.port,
+    }
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:

@@ -18,10 +18,9 @@ from kubeletdnat.cluster.node import Node
 from kubeletdnat.cluster.watch import NewWatch
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
-from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.wireguard import flows, wg
 from kubeletdnat.wireguard.announce import Announcer
-from kubeletdnat.wireguard.lease import OwnLease, in_background
+from kubeletdnat.wireguard.lease import in_background
 from kubeletdnat.wireguard.readiness import Readiness
 from kubeletdnat.wireguard.roster import Deliver, Roster
 
@@ -60,19 +59,14 @@ class Membership:
         self._config, self._client, self._key, self._listener = config, client, key, listener
         self.roster = Roster(config, client, key, new_watch, deliver, self._hear_members)
         self._role = config.role
-        self._announcer, self._lease = (
-            Announcer(config, client, Netlink(), key),
-            OwnLease(config, client, key),
-        )
+        self._announcer = Announcer(config, client, key)
+        self._lease = self._announcer.lease
         self._own_node: Node | None = None
         self._standing: Standing | None = None
         self._readiness = Readiness(key, is_gateway=self._role.relays)
         self._judging, self._announcing = threading.Lock(), threading.Lock()
         self._prompt = threading.Event()
         self._waits = FailureLog("not ready yet", level=logging.INFO)
-        self._refusals = FailureLog(
-            "our Lease cannot be written; the board stands in", "our Lease can be written again"
-        )
 
     @property
     def is_ready(self) -> bool:
@@ -177,14 +171,12 @@ class Membership:
         report = msgspec.structs.replace(
             self._report(standing), hears=tuple(sorted(hears)), is_waiting=is_waiting
         )
-        refusal = self._lease.renew(self._announcer.announcement(), report, roster.known())
+        refusal = self._announcer.renew(report, roster.known())
         roster.can_lease, roster.can_announce = not refusal, True
         if refusal:
             self._listener.on_failure()
-            self._refusals.failed(refusal)
             period = _pause_after(refusal, backoff, period)
         else:
-            self._refusals.ended()
             backoff.reset()
         if is_waiting:
             self._judge(hears, has_asked=True)
@@ -229,7 +221,7 @@ class Membership:
 
     def _say_goodbye(self) -> None:
         """Or the others would keep us for as long as they hear our link."""
-        self._lease.renew(self._announcer.announcement(), Report(is_leaving=True), self.roster.known())
+        self._announcer.renew(Report(is_leaving=True), self.roster.known())
 
     def _wait_for_replicas(self) -> None:
         log.info("leaving; forwarding until the replicas have moved")

@@ -40,10 +40,10 @@ class Written(NamedTuple):
 
 
 class Peers:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, config: Config, device: Device) -> None:
         self.live: Mapping[str, wg.LivePeer] = {}  # as last read
         self.gateway: str | None = None  # the one in use, as last read or written
-        self._device = device
+        self._config, self._device = config, device
         self._unwritten: dict[str, Peer | None] = {}  # each changed peer, as it was when we last wrote
         self._has_written = False
         self._departures, self._handover = Departures(), Handover()
@@ -52,11 +52,11 @@ class Peers:
         for key, before in changed.items():
             self._unwritten.setdefault(key, before)
 
-    def find_gateway(self, config: Config) -> InUse:
+    def find_gateway(self) -> InUse:
         """An earlier process may have left one in use. No node has a whole access network."""
         with contextlib.suppress(KernelError):  # the step `link` will say why
             for key, peer in self._device.peers().items():
-                if not peer.allowed.isdisjoint(config.access_networks):
+                if not peer.allowed.isdisjoint(self._config.access_networks):
                     self.gateway = key
                     return InUse(key, bool(peer.handshake))
         return InUse(None)
@@ -97,7 +97,7 @@ class Peers:
         diff.write.sort(key=lambda setting: setting.key != desired.gateways.in_use)
         before = self.live if reads_first else planned
         # First, so that the reset still has a way to the other end.
-        if stranded := set(_stranded(desired, diff, before)):
+        if stranded := set(_stranded(desired, self._config, diff, before)):
             sockets.reset(stream for stream in sockets.streams() if stream.far in stranded)
         self._with_learned_endpoints(desired.frame.interface, diff, before).apply(desired.frame.interface)
         return diff
@@ -113,13 +113,13 @@ class Peers:
         return PeerDiff(write, diff.remove)
 
 
-def _stranded(desired: Desired, diff: PeerDiff, before: _Before) -> Iterator[Destination]:
+def _stranded(desired: Desired, config: Config, diff: PeerDiff, before: _Before) -> Iterator[Destination]:
     """A connection keeps its first translation, so it is lost when its node loses that access address."""
     for key, allowed, _ in diff.write:
         for prefix in old.allowed - allowed if (old := before.get(key)) else ():
             node = desired.nodes.get(desired.peers[key].name)
-            if node and is_within(prefix, desired.config.access_networks):
-                yield from mapping.dialled(node.addressing, prefix.version, desired.config)
+            if node and is_within(prefix, config.access_networks):
+                yield from mapping.dialled(node.addressing, prefix.version, config)
 
 
 class _Departure(NamedTuple):

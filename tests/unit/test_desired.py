@@ -1,6 +1,7 @@
 """The steps trust the deltas, so those must add up to the state that a fresh planner gives."""
 
 import random
+from collections.abc import Mapping, Set
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -60,16 +61,48 @@ def any_changes(rng, prefix, count, most, make):
     return {name: make(rng, name) if rng.random() < 0.75 else None for name in names}
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("seed", range(6))
-def test_the_deltas_add_up_to_what_a_fresh_planner_gives(setup, seed):
-    rng = random.Random(seed)
-    config = Config(
+def any_config(setup, seed):
+    return Config(
         access_networks=(ACCESS,),
         on_clash=["report", "reassign"][seed % 2],
         routes=(ip_network("192.0.2.0/30"),) if seed % 3 else (),
         **SETUPS[setup],
     )
+
+
+def contents(value):
+    """A copy that shares no container with the value."""
+    if isinstance(value, Mapping):
+        return {key: contents(each) for key, each in value.items()}
+    if isinstance(value, Set):
+        return set(value)
+    if isinstance(value, tuple | list):
+        return [contents(each) for each in value]
+    assert not callable(value)
+    assert not isinstance(value, Config)
+    return value
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("seed", range(4))
+def test_an_old_desired_state_never_changes(setup, seed):
+    rng = random.Random(seed)
+    planner, history = Planner(any_config(setup, seed), KEYS[0]), []
+    for number in range(40):
+        changes = any_changes(rng, "n", 8, 3, random_node), any_changes(rng, "m", 3, 1, random_member)
+        observations = observed(*changes)
+        if not number or rng.random() < 0.15:
+            observations = observed(*changes, rng.choice(API_SERVERS)).set(rng.choice(NETWORKS))
+        desired = planner.update(observations)
+        history.append((desired, contents(desired)))
+    for desired, as_it_was in history:
+        assert contents(desired) == as_it_was
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("seed", range(6))
+def test_the_deltas_add_up_to_what_a_fresh_planner_gives(setup, seed):
+    rng, config = random.Random(seed), any_config(setup, seed)
     planner, follower, nodes, members = Planner(config, KEYS[0]), Follower(), {}, {}
     for number in range(60):
         changes = any_changes(rng, "n", 8, 3, random_node), any_changes(rng, "m", 3, 1, random_member)
@@ -85,6 +118,7 @@ def test_the_deltas_add_up_to_what_a_fresh_planner_gives(setup, seed):
         # An endpoint that two replicas have shared stays a balancer, which a fresh planner cannot know.
         assert view(follower.peers) == view(fresh.peers)
         assert follower.problems == fresh.problems
+        assert (desired.holders, desired.refused) == (fresh.holders, fresh.refused)
         assert follower.node_addresses == set(fresh.node_addresses)
         assert follower.node_routes == set(fresh.node_routes)
         assert (desired.routing.routes, desired.nodes) == (fresh.routing.routes, fresh.nodes)

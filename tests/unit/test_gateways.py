@@ -176,11 +176,12 @@ def test_a_node_needs_no_agent_beside_a_gateway_and_keeps_a_prefix_that_is_all_t
 
 @pytest.mark.parametrize("pods", [(), (ip_network("10.244.0.0/16"),)])
 def test_an_agent_that_carries_no_pods_does_not_miss_the_agents_that_a_gateway_stands_in_for(pods):
-    agent = Planner(replace(REPLICA, role=NODE, node_name="us", remote_networks=(), cluster_cidrs=pods), C)
+    config = replace(REPLICA, role=NODE, node_name="us", remote_networks=(), cluster_cidrs=pods)
+    agent = Planner(config, C)
     bare = Node("n", "1", True, (NodeAddress("InternalIP", "10.1.1.1"),))
     assert "n" in tell(agent, bare, replica(1)).problems
     desired = tell(agent, replica(1, gateway=A))
-    assert ("n" in desired.problems) == bool(calls_to(desired.nodes["n"], desired.config)) == bool(pods)
+    assert ("n" in desired.problems) == bool(calls_to(desired.nodes["n"], config)) == bool(pods)
 
 
 def test_a_gateway_gives_each_replica_a_flow_and_a_node_only_where_an_endpoint_is_shared():

@@ -93,7 +93,7 @@ def test_after_every_event_the_plan_is_what_a_recomputation_gives(seed):
 
         # The details name a holder, and must not go stale when it changes.
         fresh = Planner(config).update(observed(nodes, api=protected))
-        assert plan.problems == fresh.problems
+        assert (plan.nodes, plan.holders, plan.problems) == (fresh.nodes, fresh.holders, fresh.problems)
         assert +plan.first_problems == +fresh.first_problems
 
 

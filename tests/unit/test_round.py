@@ -16,17 +16,22 @@ from chains.errors import KernelError
 from chains.ruleset import Change, Difference
 from kubeletdnat.cluster.node import Announcement, Node, NodeAddress
 from kubeletdnat.config import Config
+from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan.network import Link, LocalNetwork
+from kubeletdnat.plan.observations import Observations
+from kubeletdnat.sync.inspection import inspect
+from kubeletdnat.sync.kernel import Drift
+from kubeletdnat.sync.once import run_to_the_end
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.round import Round
-from kubeletdnat.sync.status import Status
+from kubeletdnat.wireguard.peers import PeerDiff
 from tests.lab.mesh import made_up_key
 from tests.unit.observing import observed
 
 CHANGES, KERNEL, PATH = Scope.CHANGES, Scope.KERNEL, Scope.PATH
 CONFIG = Config(access_networks=(ip_network("10.254.0.0/16"),), wireguard=True)
 NETWORK = LocalNetwork(Link(7, "wg0", True, True, 1420, "wireguard", ""), prefixes={(4, 0): {0}})
-NO_DRIFT = Status("", "").drift
+NO_DRIFT = Drift([], RouteDiff([], []), Difference(), PeerDiff([], []), [], [])
 BROKEN, WROTE = KernelError("broken"), Outcome(Result.WROTE)
 REPAIR = Outcome(Result.WROTE, is_repair=True)
 LATER = math.inf
@@ -51,6 +56,7 @@ class ScriptedKernel:
     public_key = made_up_key("us")
     choice = SimpleNamespace(backend=SimpleNamespace(name="scripted"), why="it is a test")
     peers = SimpleNamespace(live={}, gateway=None)
+    inherited = Observations()
     flows = SimpleNamespace(found=frozenset())
 
     def __init__(self):
@@ -68,6 +74,9 @@ class ScriptedKernel:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def reframe(self, frame):
+        pass
 
     def read(self):
         self.routes.network = self.network
@@ -166,10 +175,10 @@ class TestOrderAndScope:
             assert "the API server" in sync.run(0).refusals[0]
         assert said() == [("ERROR", "route refused")]
 
-    def test_inspecting_runs_no_step_and_takes_no_lock(self, fresh, kernel):
+    def test_inspecting_runs_no_step_and_takes_no_lock(self, kernel):
         kernel.drift, kernel.unreadable = lacking(1), {Step.PEERS: "no wg"}
-        status = fresh.inspect(*Step)
-        assert (status.drift, status.failures, status.network) == (lacking(1), kernel.unreadable, NETWORK)
+        _, found = inspect(CONFIG, kernel, observed([node(1), node(2)]))
+        assert (found.drift, found.failures, found.network) == (lacking(1), kernel.unreadable, NETWORK)
         assert (kernel.calls, kernel.lock.takings) == ([], 0)
 
 
@@ -302,14 +311,14 @@ class TestToTheEnd:
 
     def test_unfinished_work_is_finished_and_the_writes_are_reported(self, fresh, kernel):
         kernel.script[Step.RULES] = [WROTE]
-        assert fresh.run_to_the_end().outcomes[Step.RULES].wrote
+        assert run_to_the_end(fresh).outcomes[Step.RULES].wrote
         assert kernel.script[Step.CONNTRACK] == []
 
     def test_a_failing_step_runs_once_and_does_not_cut_the_sweep_short(self, fresh, kernel):
         kernel.script[Step.ROUTES] = [BROKEN] * 9
-        assert fresh.run_to_the_end().failures == {Step.ROUTES: "broken"}
+        assert run_to_the_end(fresh).failures == {Step.ROUTES: "broken"}
         assert (len(kernel.script[Step.ROUTES]), kernel.script[Step.CONNTRACK]) == (8, [])
 
     def test_a_failure_of_the_unfinished_work_is_reported(self, fresh, kernel):
         kernel.script[Step.CONNTRACK][2] = BROKEN
-        assert fresh.run_to_the_end().failures == {Step.CONNTRACK: "broken"}
+        assert run_to_the_end(fresh).failures == {Step.CONNTRACK: "broken"}
