@@ -13,13 +13,15 @@ from chains.netlink import ATTRIBUTE, NESTED, Socket, attribute, decode
 from chains.nfnetlink import FAMILY
 
 _USE = "use the conntrack table"
-_GET, _DELETE = (1 << 8 | number for number in (1, 2))
+_GET, _DELETE, _GET_STATS = (1 << 8 | number for number in (1, 2, 5))
+_ENTRIES = 1
 _ORIGINAL, _STATUS, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 3, 12, 18, 25, 26
 _SEEN_REPLY = 1 << 1
 _UNANSWERED = attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, _SEEN_REPLY.to_bytes(4))
 _BY_DESTINATION = attribute(NESTED | _FILTER, attribute(1, struct.pack("=I", 1 << 1)))
-# For each filter the kernel walks its whole table, so past a few it is quicker to read everything once.
-_MOST_FILTERS = 4
+# For each filter the kernel walks all of the machine's buckets, in one call of some 10 ms that nothing can
+# interrupt. So a second filter pays only where it spares us many entries, and more than a few never do.
+_ENTRIES_PER_FILTER, _MOST_FILTERS = 10_000, 4
 
 # An entry opens with its original tuple and then its reply tuple. The kernel lays each out as two addresses,
 # the protocol, and the ports if there are any.
@@ -60,7 +62,7 @@ class Conntrack:
         is_narrow = suspects is not None and not suspects.translated
         filters = [b""]
         # Some kernels invert a filter's comparison of IPv6 addresses.
-        if is_narrow and len(dialled) <= (_MOST_FILTERS if family == 4 else 0):
+        if is_narrow and len(dialled) <= (self._most_filters() if family == 4 else 0):
             filters = [_BY_DESTINATION + _tuple(attribute(2, address)) for address in dialled]
         for wanted in filters:
             # An old kernel ignores filters, so nothing below relies on them.
@@ -92,6 +94,11 @@ class Conntrack:
     def _kernel(self) -> Socket:
         self._queries = self._queries or nfnetlink.open_socket()
         return self._queries
+
+    def _most_filters(self) -> int:
+        stats = self._kernel().get(_USE, _GET_STATS, _body(4, b""), [])
+        entries = int.from_bytes(decode(stats, FAMILY.size)[_ENTRIES]) if stats else 0
+        return min(_MOST_FILTERS, 1 + entries // _ENTRIES_PER_FILTER)
 
     def _forget(self, family: int, entry: bytes) -> bool:
         seen = decode(entry, FAMILY.size)

@@ -89,6 +89,16 @@ def test_the_kernel_sends_only_the_entries_of_a_changed_address(tracker, conntra
     assert len(steps) <= 2 < len(list(conntrack.sweep(4, lambda _: False)))
 
 
+def test_several_addresses_share_one_walk_of_the_table_unless_it_is_crowded(tracker, conntrack):
+    def parts_read(count):
+        suspects = Suspects([ip_address("203.0.113.1") + number for number in range(count)])
+        return len(list(conntrack.sweep(4, lambda _: True, suspects)))
+
+    assert parts_read(3) == parts_read(1) == 1
+    leave_unanswered(tracker, strangers(21_000))
+    assert parts_read(3) == 3
+
+
 def test_a_connection_that_is_answered_after_the_dump_stays(tracker, conntrack):
     with tracker.socket(socket.AF_INET, socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 53))
