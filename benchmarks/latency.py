@@ -18,7 +18,7 @@ from tests.lab.client import NODES
 from tests.lab.nodes import addresses
 
 KUBERMATIC = "Kubermatic's algorithm"
-_GOALS = {"nftables": 400, "iptables-nft": 35}
+_GOALS = {"nftables": 300, "iptables-nft": 35}
 # Each change meets a contender that has gone back to sleep, as in life.
 _PAUSE = 0.15
 _fresh = itertools.count(40_000)

@@ -3,6 +3,7 @@
 It alone plans and writes. The other threads feed its inbox, or read the last `Desired` and `Status`.
 """
 
+import gc
 import importlib
 import logging
 import math
@@ -155,12 +156,21 @@ class Controller:
                     self._metrics.failed(Step.ROUTES)
                     retry_at = time.monotonic() + _RETRY_PAUSE
             if self._inbox.due() <= time.monotonic():
-                if self._round.observe(self._sources.poll(self._inbox.take()[0])).may_begin:
+                if self._plan_the_fleet():
                     return
                 if self._config.own_node and not has_said_why:
                     log.warning("waiting for our own Node", extra={"fields": {"node": self._config.own_node}})
                     has_said_why = True
             self._sleep(retry_at, [])
+
+    def _plan_the_fleet(self) -> bool:
+        """Returns whether we may begin. The plan has no cycles, and searching it would stall a change."""
+        observations = self._sources.poll(self._inbox.take()[0])
+        gc.disable()
+        if may_begin := self._round.observe(observations).may_begin:
+            gc.freeze()
+        gc.enable()
+        return may_begin
 
     def _turn_ready(self) -> None:
         self._has_turned_ready, desired = True, self._round.desired
