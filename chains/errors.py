@@ -16,4 +16,4 @@ class NotPermittedError(KernelError):
 
 
 class UnavailableError(KernelError):
-    """This machine lacks the tool, the library or the kernel support, so we can have no rules there."""
+    """This machine lacks the tool or the kernel support, so we can have no rules there."""

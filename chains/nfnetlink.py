@@ -3,18 +3,11 @@
 import contextlib
 import errno
 import itertools
-import socket
 import struct
 from collections.abc import Iterable, Iterator
 
 from chains import netlink
 from chains.errors import NEEDS_NET_ADMIN, KernelError, UnavailableError
-
-# Other programs import these from here.
-ERROR, DONE, ATTRIBUTE = netlink.ERROR, netlink.DONE, netlink.ATTRIBUTE
-REQUEST, DUMP, EXCLUSIVE, CREATE = netlink.REQUEST, netlink.DUMP, netlink.EXCLUSIVE, netlink.CREATE
-DATAGRAM_BYTES = netlink.DATAGRAM_BYTES
-messages, error_in, attribute = netlink.messages, netlink.error_in, netlink.attribute
 
 _NETLINK_NETFILTER = 12
 NEW_TABLE, _GET_TABLE, DELETE_TABLE, _GET_CHAIN = (10 << 8 | number for number in (0, 1, 2, 4))
@@ -34,22 +27,15 @@ def open_socket() -> netlink.Socket:
         raise UnavailableError(f"the kernel has no nfnetlink: {error.strerror}") from error
 
 
-def refusals(channel: socket.socket) -> Iterator[int]:
-    """The error numbers for what was just sent. The kernel has dealt with it by the time `send` returns."""
-    with contextlib.suppress(BlockingIOError):
-        while True:
-            yield error_in(channel.recv(DATAGRAM_BYTES, socket.MSG_DONTWAIT))
-
-
 def generation_in(message: bytes) -> int:
     return int(_GENERATION.unpack_from(message)[0])
 
 
-def generation(over: socket.socket | None = None) -> int:
+def generation(channel: netlink.Socket) -> int:
     """The number that each transaction in this network namespace advances by one."""
-    with contextlib.nullcontext(over) if over else open_socket() as channel, _explaining():
+    with _explaining():
         channel.send(netlink.request(_GET_GENERATION, 0, FAMILY.pack(ANY_FAMILY)))
-        netlink.body_of(_READ, answer := channel.recv(DATAGRAM_BYTES))
+        netlink.body_of(_READ, answer := channel.recv(netlink.DATAGRAM_BYTES))
     return generation_in(answer)
 
 
@@ -102,7 +88,7 @@ def any_chain_mentions(*words: str) -> bool:
 
 
 def _named(kind: int, name: str) -> bytes:
-    return attribute(kind, f"{name}\0".encode())
+    return netlink.attribute(kind, f"{name}\0".encode())
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from chains.foreign import iptables, nftables
 from chains.foreign.walk import BaseChain
 from chains.iptables.tools import Tools
 from chains.netlink import decode
-from chains.nftables import layout, library
+from chains.nftables import layout, tool
 from chains.nftables.attributes import text_in
 from chains.nftables.backend import SPARE_TABLE
 from chains.nftables.channel import CHAINS, GET, IN_TABLE, TABLES
@@ -103,4 +103,4 @@ def _listing(table: _Native) -> list[Any]:
 def _list(end: float, kind: str, **which: str) -> list[Any]:
     if (seconds := end - time.monotonic()) < 1:
         raise KernelError(f"nft did not list it in {_SECONDS_FOR_ONE} s")
-    return library.list_as_json(kind, which, seconds)
+    return tool.list_as_json(kind, which, seconds)

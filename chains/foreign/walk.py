@@ -58,10 +58,6 @@ def cannot_tell(_: Packet) -> None:
     """The test for whatever we do not model."""
 
 
-def endings(base: BaseChain, packet: Packet) -> Endings:
-    return follow(base, packet)[0]
-
-
 def follow(base: BaseChain, packet: Packet) -> tuple[Endings, bool]:
     """The endings, and whether the packet is sure to be unmarked afterwards.
 

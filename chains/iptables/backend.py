@@ -14,7 +14,8 @@ from chains.iptables.restore import Edit
 from chains.iptables.rules import Hook, Layout
 from chains.iptables.tools import Tools
 from chains.iptables.tree import Tree
-from chains.nfnetlink import any_chain_mentions, attribute
+from chains.netlink import attribute
+from chains.nfnetlink import any_chain_mentions
 from chains.ruleset import Change, Changes, Difference, Frame, NodeChanges, Nodes, Translations
 
 # A table is known by its family and name.

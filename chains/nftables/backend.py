@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from chains.commits import CommitWitness
 from chains.errors import TooLargeError
 from chains.nfnetlink import inet_tables_among
-from chains.nftables import commands, elements, layout, library, node_sets, reading
+from chains.nftables import commands, elements, layout, node_sets, reading, tool
 from chains.nftables.channel import IN_TABLE, TABLES, Channel, Command
 from chains.nftables.layout import TABLE
 from chains.ruleset import Changes, Difference, FixedRule, Frame, NodeChanges, Nodes, Translations
@@ -37,7 +37,7 @@ class Nftables:
     def compare(self, translations: Translations, nodes: Nodes = ()) -> Difference:
         difference = self._read(translations, nodes, {}).difference
         # Only nft can put a stranger's rule into words. A repair does not wait for that.
-        if difference.surplus and (words := library.words_by_handle(TABLE)):
+        if difference.surplus and (words := tool.words_by_handle(TABLE)):
             return self._read(translations, nodes, words).difference
         return difference
 

@@ -3,14 +3,12 @@
 import json
 import re
 
-import pytest
-
 from tests.integration.files import from_file
 from tests.lab import ACCESS_V6, BACKENDS, KUBELET_PORT, eventually, node
 from tests.lab.callers import Callers
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import KEY_FILE, LEASES, Mesh
-from tests.lab.release import FIRST, NEW, OLD
+from tests.lab.release import NEW, OLD
 
 # Less than TCP waits before it repeats a SYN, so that even one dropped packet shows.
 NO_RETRY = 0.9
@@ -104,35 +102,6 @@ def test_each_end_of_a_tunnel_goes_up_and_back_and_loses_no_connection(topology,
     assert topology.leaked() == 0
 
 
-@pytest.mark.parametrize(
-    ("backend", "layout"),
-    [*((backend, SPLIT_AND_REASSIGNED) for backend in BACKENDS), ("iptables-nft", SPLIT_AND_REASSIGNED[2:])],
-    ids=[*BACKENDS, "one-chain"],
-)
-def test_the_rules_of_format_1_are_taken_over_and_each_node_keeps_its_address(topology, backend, layout):
-    pod, fleet = topology.control_plane, clashing_fleet()
-    for name, addresses in fleet.items():
-        topology.serve(name, *addresses)
-    nodes = [node(name, addresses) for name, addresses in fleet.items()]
-    common = ["--node-access-network", ACCESS_V6, "--backend", backend, *layout]
-    flags = {
-        host: [*from_file(host, *nodes), *common, "--role", role]
-        for host, role in ((pod, "control-plane"), (topology.gateway, "gateway"))
-    }
-    for host in flags:
-        host.version = FIRST
-        host.kubeletdnat("reconcile", *flags[host])
-
-    paths = [(pod, address, KUBELET_PORT) for addresses in fleet.values() for address in addresses]
-    with Callers(paths, NO_RETRY) as callers:
-        for host in flags:
-            host.version = NEW
-            assert planned_translations(host, flags[host]) == []
-            host.kubeletdnat("reconcile", *flags[host])
-        assert callers.losses() == []
-    assert {name: {pod.ask(address) for address in fleet[name]} for name in fleet} == {n: {n} for n in fleet}
-
-
 def test_cleanup_removes_all_that_the_release_wrote(topology, backend):
     nodes = [node(f"node-{number}", addresses_of(1, number)) for number in range(1, 9)]
     for host, role in ((topology.control_plane, "control-plane"), (topology.gateway, "gateway")):
@@ -221,10 +190,9 @@ def test_a_mesh_goes_up_and_back_member_by_member_and_loses_no_connection(lab, a
                 assert machine.agent.metrics()["kubeletdnat_failures_total"] == 0
 
 
-@pytest.mark.parametrize(("first", "second"), [(FIRST, NEW), (NEW, OLD)])
-def test_members_of_one_version_join_a_mesh_of_the_other_and_read_its_key_file(lab, api, first, second):
+def test_members_of_the_release_join_a_mesh_of_the_checkout_and_read_its_key_file(lab, api):
     mesh = Mesh(lab, api, families=(4, 6))
-    for version in (first, second):
+    for version in (NEW, OLD):
         for machine in (mesh.add_worker(f"node-{version}"), mesh.add_replica(f"replica-{version}")):
             machine.host.version = version
             machine.start()
@@ -233,7 +201,7 @@ def test_members_of_one_version_join_a_mesh_of_the_other_and_read_its_key_file(l
     # With the interface gone, as after a reboot, the key can come only from the file.
     worker, before = mesh.workers[0], stored(mesh)
     worker.agent.stop()
-    worker.host.version = second
+    worker.host.version = OLD
     worker.command("cleanup")
     eventually(worker.helpers, equals=[])
     assert kernel(worker.host) == ({}, [])

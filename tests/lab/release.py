@@ -13,8 +13,7 @@ from pathlib import Path
 from .programs import CHECKOUT, SCRIPTS, LabError, find
 
 OLD, NEW = VERSIONS = ("release", "checkout")
-FIRST = "first-release"  # wrote version 1 of the stored formats
-COMMITS = {FIRST: "ab3a5ea", OLD: "244238c"}
+COMMIT = "244238c"
 DEFAULT = OLD if os.environ.get("LAB_RELEASE") == "1" else NEW
 
 # The same interpreter has the checkout installed, and would quietly fall back on it.
@@ -37,7 +36,7 @@ sys.exit({function}())
 
 def tree(version: str) -> Path:
     """The top folder of a version's source."""
-    return CHECKOUT if version == NEW else _unpacked(version)
+    return CHECKOUT if version == NEW else _unpacked()
 
 
 def scripts(version: str) -> Path:
@@ -53,13 +52,12 @@ def entry_points(source: Path) -> dict[str, str]:
     return dict(line.split(" = ") for line in lines)
 
 
-def unpack(repository: Path, folder: Path, version: str = OLD) -> None:
-    """Fills an empty folder with a release, and its bin/ with entry points for our interpreter."""
-    commit = COMMITS[version]
-    archive = subprocess.run([find("git"), "archive", commit], cwd=repository, capture_output=True)
+def unpack(repository: Path, folder: Path) -> None:
+    """Fills an empty folder with the release, and its bin/ with entry points for our interpreter."""
+    archive = subprocess.run([find("git"), "archive", COMMIT], cwd=repository, capture_output=True)
     if archive.returncode != 0:
         raise LabError(
-            f"cannot take the release, commit {commit}, from {repository}: {archive.stderr.decode().strip()}."
+            f"cannot take the release, commit {COMMIT}, from {repository}: {archive.stderr.decode().strip()}."
             " It needs the whole history: in a shallow clone, run `git fetch --unshallow`"
         )
     subprocess.run([find("tar"), "-x", "--no-same-owner"], cwd=folder, input=archive.stdout, check=True)
@@ -72,14 +70,14 @@ def unpack(repository: Path, folder: Path, version: str = OLD) -> None:
 
 
 @cache
-def _unpacked(version: str) -> Path:
+def _unpacked() -> Path:
     # One for each virtual environment, since its entry points name the interpreter.
-    folder = (CHECKOUT / ".lab").resolve() / f"release-{COMMITS[version]}-{zlib.crc32(sys.prefix.encode()):x}"
+    folder = (CHECKOUT / ".lab").resolve() / f"release-{COMMIT}-{zlib.crc32(sys.prefix.encode()):x}"
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (draft := Path(scratch, "release")).mkdir()
-            unpack(CHECKOUT, draft, version)
+            unpack(CHECKOUT, draft)
             with suppress(OSError):  # another pytest worker was quicker
                 draft.rename(folder)
     return folder

@@ -8,7 +8,7 @@ import pytest
 from chains.addresses import Destination
 from chains.foreign import iptables, nftables, survey
 from chains.foreign.packet import End, Packet
-from chains.foreign.walk import Action, BaseChain, Rule, cannot_tell, endings
+from chains.foreign.walk import Action, BaseChain, Rule, cannot_tell, follow
 from chains.ruleset import NodeFrame, OutboundFrame
 
 DIALLED, ACCESS = Destination(ip_address("10.1.1.11"), 10250), ip_address("10.254.1.11")
@@ -17,7 +17,7 @@ FRAMES = [kind("node-access-dnat", "tun0", (4,)) for kind in (OutboundFrame, Nod
 
 
 def walk(chains):
-    return endings(BaseChain("nftables", (4,), "output", 0, False, "0", chains.__getitem__, None), PACKET)
+    return follow(BaseChain("nftables", (4,), "output", 0, False, "0", chains.__getitem__, None), PACKET)[0]
 
 
 def jump(target, *tests):
