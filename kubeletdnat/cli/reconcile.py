@@ -13,8 +13,7 @@ from kubeletdnat.doctor.findings import count
 from kubeletdnat.doctor.members import Leases
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.plan.observations import ApiServer, Observations
-from kubeletdnat.sync.inspection import route_conflicts
-from kubeletdnat.sync.kernel import Kernel, open_kernel
+from kubeletdnat.sync.kernel import open_kernel
 from kubeletdnat.sync.once import run_to_the_end
 from kubeletdnat.sync.round import Round
 from kubeletdnat.sync.status import Status
@@ -26,13 +25,11 @@ log = logging.getLogger(__name__)
 def main(config: Config) -> int:
     if config.nodes_file is None:
         api = Observations().set(ApiServer(connect(config).endpoints()))
-        early = Round(config, _kernel_unless_refused(config, api))
-        early.observe(api)
-        early.prepare()
+        _round_unless_refused(config, api).prepare()
     snapshot = _with_own_node(config, read_cluster(config))
-    kernel = _kernel_unless_refused(config, Observations.of_snapshot(snapshot))
-    # The key only now, so that a refusal changes nothing.
-    sync = Round(config, open_kernel(config, makes_key=True) if config.wireguard else kernel)
+    sync = _round_unless_refused(config, Observations.of_snapshot(snapshot))
+    if config.wireguard:  # only now, so that a refusal changes nothing
+        sync = Round(config, open_kernel(config, makes_key=True))
     wrote, announcer = [], None
     if sync.public_key and config.nodes_file is None:
         if config.role.relays:  # replicas may use a gateway as soon as it has a Lease
@@ -44,7 +41,8 @@ def main(config: Config) -> int:
         else:
             announcer.renew(_last_report(config, sync, snapshot), snapshot.all_members)
         snapshot = read_cluster(config)  # with us in it
-    sync.observe(Observations.of_snapshot(snapshot))
+    if config.wireguard:
+        sync.observe(Observations.of_snapshot(snapshot))
     backend, why, *_ = sync.status
     log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
     if not snapshot.nodes:
@@ -78,11 +76,13 @@ def _last_report(config: Config, sync: Round, snapshot: Snapshot) -> Report:
     return Report(False, own.report.gateway, own.report.failovers) if own else Report()
 
 
-def _kernel_unless_refused(config: Config, observations: Observations) -> Kernel:
-    kernel = open_kernel(config)
-    for conflict in route_conflicts(config, kernel, observations):
+def _round_unless_refused(config: Config, observations: Observations) -> Round:
+    sync = Round(config, open_kernel(config))
+    sync.observe(observations)
+    sync.read_network()
+    for conflict in sync.desired.routing.conflicts.values():
         raise InputError(f"refused: {conflict}")
-    return kernel
+    return sync
 
 
 def _with_own_node(config: Config, snapshot: Snapshot) -> Snapshot:

@@ -1,6 +1,6 @@
 """Comparing the kernel with the plan, for the commands that change nothing. They take no lock."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from typing import NamedTuple
 
@@ -33,13 +33,11 @@ class KernelState(NamedTuple):
     why_unreached: Unreached | None
 
 
-def route_conflicts(config: Config, kernel: Kernel, observations: Observations) -> Collection[str]:
-    """Why routes that the flags ask for would cut us or the pod off."""
-    return _plan(config, kernel, observations)[1].routing.conflicts.values()
-
-
 def inspect(config: Config, kernel: Kernel, observations: Observations) -> tuple[Desired, KernelState]:
-    planner, desired = _plan(config, kernel, observations)
+    planner = Planner(config, kernel.public_key)
+    planner.update(kernel.inherited)
+    planner.update(observations)
+    desired = planner.update(Observations().set(kernel.routes.read()))
     round_trips: Mapping[str, float] = {}
     if desired.gateways.known:
         with closing(Checker(config.interface)) as checker:
@@ -61,10 +59,3 @@ def inspect(config: Config, kernel: Kernel, observations: Observations) -> tuple
         round_trips=round_trips,
         why_unreached=desired.why_unreached,
     )
-
-
-def _plan(config: Config, kernel: Kernel, observations: Observations) -> tuple[Planner, Desired]:
-    planner = Planner(config, kernel.public_key)
-    planner.update(kernel.inherited)
-    planner.update(observations)
-    return planner, planner.update(Observations().set(kernel.routes.read()))

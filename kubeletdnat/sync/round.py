@@ -83,16 +83,19 @@ class Round:
         self._log.ran(before, self.status, self.desired)
         return self.status
 
+    def read_network(self) -> None:
+        self.observe(Observations().set(self._kernel.routes.read()))
+
     def drop_stale_routes(self) -> None:
         """Those that the flags no longer ask for may be what keeps us from the API server."""
         with self._kernel.lock:
-            self._read_network()
+            self.read_network()
             self._log.wrote(Step.ROUTES, self._kernel.routes.drop_stale(self.desired))
 
     def prepare(self, *, with_routes: bool = False) -> None:
         """Before the first list of Nodes, but knowing the API server's address: set up remote networks."""
         with self._kernel.lock:
-            self._read_network()
+            self.read_network()
             for step, outcome in self._kernel.prepare(self.desired, with_routes=with_routes).items():
                 self._log.wrote(step, outcome)
                 self._schedule.request(FOLLOWS.get((step, outcome.result), {}))
@@ -116,7 +119,7 @@ class Round:
     def _run(self, step: Step, scope: Scope) -> Outcome:
         try:
             if step in (Step.LINK, Step.ROUTES) or (step == Step.NODE_ROUTES and step in self._failures):
-                self._read_network()
+                self.read_network()
             if step == Step.PEERS and Step.RULES in self._failures and self._move_needs_rules():
                 return Outcome(
                     Result.FAILED, error="the next gateway maps otherwise, so the rules come first"
@@ -129,9 +132,6 @@ class Round:
         gateways = self.desired.gateways
         is_unlike = any(each.disagreement for each in gateways.known if each.key == gateways.in_use)
         return bool(is_unlike or self.desired.report.asks) and gateways.in_use != self._kernel.peers.gateway
-
-    def _read_network(self) -> None:
-        self.observe(Observations().set(self._kernel.routes.read()))
 
     def _record(self, step: Step, outcome: Outcome) -> Outcome:
         # A step's first write undoes nobody's change.
