@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 
+from chains.addresses import Address, parse_destination
 from chains.foreign.packet import End, Packet, any_of, is_interface, negate
 from chains.foreign.walk import Action, BaseChain, Rule, Test, cannot_tell
 from chains.iptables import rules, save
@@ -15,6 +16,8 @@ SNAT_PRIORITY = 100
 _WORD = re.compile(r'"(?:[^"\\]|\\.)*+"|\S+', re.DOTALL)
 _PORTS = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
 _MARK = re.compile(r"0x[0-9a-f]+")
+_DESTINATION = re.compile(r" --to-destination (\S+)")
+_PLAIN_MASQUERADE = re.compile(r"-o (\S+) -j MASQUERADE")
 _ACTIONS = {
     "ACCEPT": Action.ACCEPT,
     "RETURN": Action.RETURN,
@@ -51,7 +54,8 @@ def base_chains(saved_text: str, variant: str, family: int, table: str, frame: F
             else:
                 action = _ACTIONS.get(target)
             if action:
-                found.append(Rule(f"{command} -A {chain} {line}", action, tests, target))
+                text = f"{command} -A {chain} {line}"
+                found.append(Rule(text, action, tests, target, _sends_to(line), _masquerades_all_into(line)))
         return found
 
     def base_chain(name: str) -> BaseChain:
@@ -69,6 +73,15 @@ def base_chains(saved_text: str, variant: str, family: int, table: str, frame: F
         )
 
     return [base_chain(name) for name in rules.BUILT_IN_CHAINS if name in saved]
+
+
+def _sends_to(line: str) -> Address | None:
+    to = parse_destination(match[1]) if (match := _DESTINATION.search(line)) else None
+    return to.address if to else None
+
+
+def _masquerades_all_into(line: str) -> str:
+    return match[1] if (match := _PLAIN_MASQUERADE.fullmatch(line)) else ""
 
 
 def _split(line: str) -> tuple[list[Test], str, str]:

@@ -30,11 +30,13 @@ class Trip(NamedTuple):
 class Obstacle(NamedTuple):
     rule: str
     action: Action
+    tool: str
     hook: str
     is_for_answers: bool
     surely_matches: bool
     is_tied: bool = False  # with ours in priority, and the kernel does not tell which runs first
     is_policy: bool = False
+    sends_to: Address | None = None  # of a DNAT, if known
 
 
 class _Passage(NamedTuple):
@@ -153,7 +155,9 @@ def _in_filter(chain: BaseChain, packet: Packet, found: Endings) -> Iterator[Obs
     for action in (Action.DROP, Action.UNTRACK) if is_tracked else (Action.DROP,):
         if (rule := found.get(action)) and (is_sure or not packet.is_later):
             is_policy = rule is chain.drop_policy
-            yield Obstacle(rule.text, action, chain.hook, packet.is_answer, is_sure, is_policy=is_policy)
+            yield Obstacle(
+                rule.text, action, chain.tool, chain.hook, packet.is_answer, is_sure, is_policy=is_policy
+            )
 
 
 def _in_nat(chain: BaseChain, packet: Packet, found: Endings, backend: str) -> Iterator[Obstacle]:
@@ -166,5 +170,8 @@ def _in_nat(chain: BaseChain, packet: Packet, found: Endings, backend: str) -> I
         or (is_shared and action != Action.OURS and rule is not END_OF_CHAIN)
     ]
     is_tied = chain.priority == _our_priority(chain.hook, backend) and not (is_shared or packet.passes_ours)
+    is_sure = len(harmful) == len(found)
     for action, rule in harmful:
-        yield Obstacle(rule.text, action, chain.hook, False, len(harmful) == len(found), is_tied)
+        yield Obstacle(
+            rule.text, action, chain.tool, chain.hook, False, is_sure, is_tied, sends_to=rule.sends_to
+        )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from chains.addresses import Address
 from chains.foreign.packet import Packet, all_of
 
 # nf_tables allows 16. The legacy tables have no limit, but Python's stack has.
@@ -32,6 +33,9 @@ class Rule(NamedTuple):
     action: Action
     tests: Sequence[Test] = ()
     target: str = ""
+    # Known only on iptables: the address of a DNAT, and the interface if it is a masquerade's only match.
+    sends_to: Address | None = None
+    masquerades_all_into: str = ""
 
 
 class BaseChain(NamedTuple):

@@ -95,7 +95,7 @@ def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
         return is_sure and not trip.is_translated
     if obstacle.action == Action.DNAT and not (evidence.config.role.dials or is_sure):
         # Nobody else can notice: the caller does not know who should answer it.
-        return leftovers.destination_of(obstacle.rule) != trip.sent_to
+        return obstacle.sends_to != trip.sent_to
     return is_sure
 
 
@@ -133,7 +133,7 @@ def _explain(obstacle: Obstacle, trip: Trip, *, is_sure: bool) -> tuple[str, str
     }.get(obstacle.action, ("let", f"{connections} skip our {ours}"))
     effect = f"{verb}s {rest}" if is_sure else f"may {verb} {rest}"
     remedy = _ALLOW if obstacle.is_policy else _REMOVE
-    if " handle " in obstacle.rule:
+    if obstacle.tool == "nftables" and not obstacle.is_policy:
         remedy += " `nft -a list ruleset` shows the handles."
     if not is_sure:
         remedy = f"If these connections work, ignore this. Otherwise: {remedy[0].lower()}{remedy[1:]}"

@@ -1,18 +1,14 @@
 """What a run with other flags has left behind."""
 
-import re
 from collections.abc import Iterator
 
-from chains.addresses import Address, is_within, parse_destination
+from chains.addresses import is_within
 from chains.foreign.walk import Action, BaseChain
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, warning
 from kubeletdnat.doctor.network import is_named_as_tunnel
 from kubeletdnat.plan.network import Route
 from kubeletdnat.plan.routes import PROTOCOL
-
-_MASQUERADE = re.compile(r" -A POSTROUTING -o (\S+) -j MASQUERADE$")
-_DESTINATION = re.compile(r" --to-destination (\S+)")
 
 
 def check_routes(evidence: Evidence) -> Finding | None:
@@ -89,11 +85,13 @@ def rules(evidence: Evidence, chains: list[BaseChain]) -> list[str]:
 def _rules_in(evidence: Evidence, chain: BaseChain) -> Iterator[str]:
     config = evidence.config
     for rule in chain.rules_of(chain.name):
-        if (match := _MASQUERADE.search(rule.text)) and evidence.config.role.dials:
-            if match[1] != config.interface and _may_be_a_tunnel(evidence, match[1]):
+        if rule.masquerades_all_into and config.role.dials:
+            if rule.masquerades_all_into != config.interface and _may_be_a_tunnel(
+                evidence, rule.masquerades_all_into
+            ):
                 yield f"`{rule.text}`"
         elif rule.action == Action.JUMP:
-            targets = (destination_of(inner.text) for inner in chain.rules_of(rule.target))
+            targets = (inner.sends_to for inner in chain.rules_of(rule.target))
             is_into_access = any(to in network for to in targets if to for network in config.access_networks)
             if is_into_access or rule.target.startswith("KDNAT-"):
                 yield f"the chain {rule.target} (`{rule.text}`)"
@@ -102,9 +100,3 @@ def _rules_in(evidence: Evidence, chain: BaseChain) -> Iterator[str]:
 def _may_be_a_tunnel(evidence: Evidence, name: str) -> bool:
     link = evidence.netlink.link(name)
     return not link or link.kind in ("tun", "wireguard") or is_named_as_tunnel(name)
-
-
-def destination_of(rule: str) -> Address | None:
-    """Where a DNAT rule of iptables sends its connections."""
-    to = parse_destination(match[1]) if (match := _DESTINATION.search(rule)) else None
-    return to.address if to else None
