@@ -186,7 +186,11 @@ def _step_clock_back(rig: Rig, gateway: Machine, random: Random) -> None:
     rig.note(f"{replica.name} has the handshake")
     with rig.api_away(), _within(_RECOVERY, "a new handshake"), rig.outage(rig.paths):
         call_from_the_future(gateway, replica, (world.balancer.address, PORT), 3600)
-        forget_flows(world.router, "udp")
+        with dropping([gateway], "eth0", "udp"):
+            # It has given up its session, so only a handshake can bring it back.
+            key = replica.key
+            eventually(lambda: key in (peers := gateway.peers()) and not peers[key].handshake, DEADLINE)
+            forget_flows(world.router, "udp")
 
 
 @contextmanager

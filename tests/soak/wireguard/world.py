@@ -129,7 +129,7 @@ class World(Gateways):
         """If its pod is gone, in the newest. As in the shipped pods, `prepare` comes first."""
         if not self.api.home:
             self.api.move(self.replicas[-1])
-            self.api.home.command("prepare", check=False)
+            self.api.home.command("prepare")
         self.api.start()
 
     def wait_known(self, machine: Machine, others: list[Machine]) -> None:
