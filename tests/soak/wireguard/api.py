@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -49,6 +50,7 @@ class Store(Etcd):
     def _call(self, method: str, body: Object, times: int = 1) -> Object:
         with closing(http.client.HTTPConnection("127.0.0.1", 2379)) as connection:
             connection.sock = self.host.dial("127.0.0.1", 2379)
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for _ in range(times):
                 connection.request("POST", f"/v3/{method}", json.dumps(body).encode())
                 answer = json.load(connection.getresponse())

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from random import Random
 
@@ -12,7 +12,7 @@ from tests.lab.handshake import call_from_the_future
 from tests.lab.mesh import KEY, LEASES, Machine, made_up_key
 
 from ..end import DEADLINE
-from .faults import Fault, forget_flows, roll_gateway, roll_replica
+from .faults import Fault, roll_gateway, roll_replica
 from .rig import Rig, stop
 from .rules import dropping
 from .world import MEMBER_TTL
@@ -184,13 +184,16 @@ def _step_clock_back(rig: Rig, gateway: Machine, random: Random) -> None:
     world = rig.world
     replica = random.choice(world.replicas)
     rig.note(f"{replica.name} has the handshake")
-    with rig.api_away(), _within(_RECOVERY, "a new handshake"), rig.outage(rig.paths):
-        call_from_the_future(gateway, replica, (world.balancer.address, PORT), 3600)
-        with dropping([gateway], "eth0", "udp"):
+    key = replica.key
+    with rig.api_away():
+        with rig.without(gateway), ExitStack() as lost:
+            with rig.outage(rig.through(gateway)):
+                call_from_the_future(gateway, replica, (world.balancer.address, PORT), 3600)
+                lost.enter_context(dropping([gateway], "eth0", "udp"))
             # It has given up its session, so only a handshake can bring it back.
-            key = replica.key
             eventually(lambda: key in (peers := gateway.peers()) and not peers[key].handshake, DEADLINE)
-            forget_flows(world.router, "udp")
+        with _within(_RECOVERY, "a new handshake"):
+            rig.wait_for_standby()
 
 
 @contextmanager
