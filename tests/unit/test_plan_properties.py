@@ -231,7 +231,7 @@ def test_many_extra_ports_are_cut_as_a_recomputation_gives(seed):
     listed = (
         NodeAddress(rng.choice(["InternalIP", "ExternalIP"]), each) for each in rng.sample(ADDRESSES, 28)
     )
-    node = replace(node, addresses=tuple(listed))
+    node = replace(node, addresses=(*listed, NodeAddress(config.target_types[0], "10.4.0.1")))
     plan = Planner(config).update(observed([node]))
     assert plan.translations == recompute([node], config)[0]
     assert 2048 < plan.rules <= 4096
