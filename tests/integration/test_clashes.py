@@ -12,7 +12,7 @@ import pytest
 
 from tests.integration.files import from_file
 from tests.integration.patient import Diagnosis, Patient
-from tests.lab import ACCESS_V4, consistently, eventually, node
+from tests.lab import ACCESS_V4, eventually, node
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import PATIENCE
 from tests.lab.release import OLD
@@ -61,7 +61,9 @@ class Clashes(Gateways):
         return [(replica.host, self.worker.address, "worker")]
 
     def strays(self):
-        return int(re.search(r"packets (\d+)", self.seed.switch.host.nft("list counter ip lab_strays strays\n"))[1])
+        return int(
+            re.search(r"packets (\d+)", self.seed.switch.host.nft("list counter ip lab_strays strays\n"))[1]
+        )
 
     def delete(self, name):
         self.api.delete_node(name)
@@ -84,16 +86,16 @@ class Clashes(Gateways):
         turns, is_over = itertools.count(), threading.Event()
 
         def keep_dialling(replica, patience):
-            outcomes = Counter()
-            for name in itertools.cycle(names):
-                if next(turns) >= least and is_over.wait(0.005):
-                    return outcomes
+            outcomes, in_turn = Counter(), itertools.cycle(names)
+            while next(turns) < least or not is_over.wait(0.005):
+                name = next(in_turn)
                 try:
                     with replica.host.stream(NODES[name], timeout=patience) as stream:
                         outcome = "right" if stream.answer.name == name else "wrong"
                 except OSError as error:
                     outcome = "refused" if isinstance(error, ConnectionRefusedError) else "no answer"
                 outcomes[phase, replica.name, outcome] += 1
+            return outcomes
 
         with ThreadPoolExecutor(4) as threads:
             callers = [(self.with_remote, 10), (self.without, 0.2)] * 2
@@ -171,7 +173,9 @@ def test_the_commands_tell_why_a_node_is_held_back_and_see_no_drift(lab, api):
     found = doctor(without).blames("node", "c-old: settings-differ", "same value").steps["gateways"]
     assert (found["state"], difference in found["detail"]) == ("broken", True)
     assert difference in with_remote.command("status")
-    assert [record["detail"] for record in without.agent.logs(msg="a gateway has other flags")] == [difference]
+    assert [record["detail"] for record in without.agent.logs(msg="a gateway has other flags")] == [
+        difference
+    ]
     assert [without.host.ask(NODES[name], timeout=5) for name in ("b-new", "c-old")] == ["b-new", None]
 
     world.gateway = world.add_gateway()
@@ -227,14 +231,20 @@ def test_a_node_with_no_way_is_refused_and_not_answered_by_the_seed(lab, topolog
     for address in refused:
         with pytest.raises(ConnectionRefusedError):
             pod.stream(address)
-    assert [pod.ask(address, timeout=5) for address in ("192.0.2.1", *left_alone)] == ["older", "seed", "seed"]
+    assert [pod.ask(address, timeout=5) for address in ("192.0.2.1", *left_alone)] == [
+        "older",
+        "seed",
+        "seed",
+    ]
     rendered = json.loads(pod.kubeletdnat("render", *flags, "--format=json").stdout)
     assert {each["address"]: each["node"] for each in rendered["refused"]} == refused
     assert {each["node"] for each in rendered["translations"]} == {"older"}
     assert "1 of 3 nodes programmed" in pod.kubeletdnat("status", *flags).stdout
 
 
-def test_a_node_cannot_capture_the_seeds_database_but_with_kubermatics_controller(lab, topology, pod, api, flags):
+def test_a_node_cannot_capture_the_seeds_database_but_with_kubermatics_controller(
+    lab, topology, pod, api, flags
+):
     lab.listeners(topology.seed, "seed").listen(5432)
     topology.seed.ip("address add 10.96.0.30 dev lo\naddress add 192.0.2.3 dev lo")
     topology.add_node("hostile", "10.96.0.30", port=5432)

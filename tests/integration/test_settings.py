@@ -6,8 +6,6 @@ import pytest
 
 from tests.integration.files import from_file
 from tests.integration.patient import Diagnosis, Patient
-from tests.lab import node
-from tests.lab.addresses import POD
 from tests.lab.gateways import PODS, Gateways
 
 PRIVATE = ["10.96.0.20", "172.20.0.1", "192.168.1.1", "100.64.0.1", "10.254.1.11"]
@@ -53,7 +51,10 @@ def test_private_holds_the_member_network_the_pods_and_the_replica_itself(lab, a
     assert set(PODS) <= replica.allowed()[world.gateways[0].key]
 
 
-LINKS = {"KUBELETDNAT_WIREGUARD_PORT": "udp://10.96.0.9:7838", "KUBELETDNAT_WIREGUARD_SERVICE_HOST": "10.96.0.9"}
+LINKS = {
+    "KUBELETDNAT_WIREGUARD_PORT": "udp://10.96.0.9:7838",
+    "KUBELETDNAT_WIREGUARD_SERVICE_HOST": "10.96.0.9",
+}
 MISSPELT = {"KUBELETDNAT_REMOTE_NETWORKS": "10.96.0.0/12", **LINKS}
 ADVICE = "KUBELETDNAT_REMOTE_NETWORKS is unknown, and is ignored; did you mean KUBELETDNAT_REMOTE_NETWORK?"
 
@@ -69,7 +70,9 @@ def test_every_command_names_a_misspelt_variable_and_no_service_link(pod, flags)
 
 @pytest.mark.parametrize("endpoint", ["0.0.0.0:7838", "10.254.0.9"])
 def test_an_endpoint_that_no_gateway_could_call_is_refused_before_anything_is_made(host, flags, endpoint):
-    result = host.kubeletdnat("reconcile", *flags, "--wireguard", "--endpoint", endpoint, check=False, timeout=20)
+    result = host.kubeletdnat(
+        "reconcile", *flags, "--wireguard", "--endpoint", endpoint, check=False, timeout=20
+    )
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert result.stderr.startswith("kubeletdnat: --endpoint")
     assert "clusternet" not in host.ip("link show")

@@ -42,7 +42,8 @@ def answered(lease, plan, target):
 
 
 def test_the_settings_are_a_format():
-    flags = "--selector b=1,a --node-cidr 10.2.0.0/16,10.1.0.0/16 --remote-network 10.0.0.0/8,1.0.0.0/8=240.0.0.0/8"
+    flags = "--selector b=1,a --node-cidr 10.2.0.0/16,10.1.0.0/16"
+    flags += " --remote-network 10.0.0.0/8,1.0.0.0/8=240.0.0.0/8"
     assert json.loads(configure(flags).shared_settings) == {
         "--node-access-network": "10.254.0.0/16",
         "--host-bits": "16",
@@ -152,7 +153,11 @@ def test_a_replica_with_many_questions_crowds_out_no_other_and_gets_no_text_echo
     table = {(ip_address("10.254.0.1"), 0): target}
     many = replica(1, asks=("10.254.0.1#\n", "10.254.0.2#1", *(f"10.254.0.1#{n}" for n in range(62))))
     said = answers([many, many, replica(2, asks=tuple(f"10.254.0.1#10{n}" for n in range(9)))], table)
-    assert (len(said), said[0], "10.254.0.1#108=10.1.0.1" in said) == (MOST_LISTED, "10.254.0.1#100=10.1.0.1", True)
+    assert (len(said), said[0], "10.254.0.1#108=10.1.0.1" in said) == (
+        MOST_LISTED,
+        "10.254.0.1#100=10.1.0.1",
+        True,
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))
