@@ -17,7 +17,7 @@ from kubeletdnat.doctor.subject import Subject
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.dial import Result
 from kubeletdnat.observe.probe import CONNECTS_PER_SECOND, probe_all
-from kubeletdnat.plan.calls import Call
+from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.desired import Desired, NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Link, Route
@@ -151,6 +151,9 @@ class Evidence:
     def crossings(self) -> list[Crossing]:
         """Those to the targets and, asked about everything, one for each remote network that has none."""
         known = [target.destination for target in self.subject.targets if target.call]
+        # A gateway has no translation of its own for a node that goes by its transit address.
+        by_transit = (planned for planned in self.nodes if planned.transit and self.frame.inbound)
+        known += [call.destination for planned in by_transit for call in calls_to(planned, self.config)]
         found = list(filter(None, map(self._crossing, dict.fromkeys(known))))
         for network, _ in self.config.remote_networks if self.subject.question is None else ():
             if not any(destination.address in network for destination in known):

@@ -189,11 +189,6 @@ def pair(is_older_ready=True):
     return [older, node("newer", "10.3.1.5", "192.0.2.2", created="2025-01-01T00:00:00Z")]
 
 
-def serve_pair(topology):
-    topology.serve("older", "10.2.1.5")
-    topology.serve("newer", "10.3.1.5")
-
-
 def test_a_loser_that_a_remote_network_carries_is_reported_as_working(topology, api, flags):
     for name, address in (("a-old", "192.0.2.1"), ("b-new", "192.0.2.2")):
         topology.add_node(name, NODES[name], address)
@@ -204,13 +199,16 @@ def test_a_loser_that_a_remote_network_carries_is_reported_as_working(topology, 
         assert end.metrics().value("kubeletdnat_nodes", state="programmed") == 2
         eventually(lambda one=end: one.metrics()["kubeletdnat_nodes_reachable"], equals=2)
         patient = Patient(end.host, *flags, "--role", role, nodes=(), programmed=False)
-        assert patient.doctor("b-new").finds_nothing().steps["node"]["detail"].endswith("address 250.3.1.5")
+        steps = patient.doctor("b-new").steps
+        assert steps["node"]["detail"] == "10.3.1.5 has transit address 250.3.1.5"
+        assert {name for name, step in steps.items() if step["state"] != "ok"} <= {"rule"}, steps
         assert "2 of 2 nodes programmed" in patient.status()
 
 
 @pytest.mark.parametrize("released", ["control_plane", "gateway"])
 def test_opposite_the_release_a_dead_holder_sends_nobody_astray(topology, released):
-    serve_pair(topology)
+    topology.serve("older", "10.2.1.5")
+    topology.serve("newer", "10.3.1.5")
     getattr(topology, released).version = OLD
     for is_ready, answers in ((True, ["older", None]), (False, [None, None])):
         for host, role in ((topology.gateway, "gateway"), (topology.control_plane, "control-plane")):
@@ -223,7 +221,7 @@ def test_a_node_with_no_way_is_refused_and_not_answered_by_the_seed(lab, topolog
     left_alone = ["192.0.2.4", "192.0.2.5"]
     lab.listeners(topology.seed, "seed")
     topology.seed.ip("\n".join(f"address add {address} dev lo" for address in [*refused, *left_alone]))
-    serve_pair(topology)
+    topology.serve("older", "10.2.1.5")
     nodes = [*pair(), node("outside", external=["192.0.2.3", *left_alone])]
     flags = [*from_file(pod, *nodes), "--exclude-cidr=192.0.2.4/32", "--keep-local=192.0.2.5"]
     assert pod.kubeletdnat("reconcile", *flags, "--backend", backend).stdout.startswith("2 rules")
