@@ -5,6 +5,7 @@ from collections import Counter
 from chains.addresses import Address, Destination, Network, host_network
 from chains.ruleset import Changes
 from kubeletdnat.cluster.member import Gateway, Member, Report
+from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan import doubts, gateways, topology, unreached
 from kubeletdnat.plan.claims import Claim, Claims, Rank
@@ -162,8 +163,9 @@ class Mesh:
             self.gateways = Gateways(in_use=found.key, has_answered=bool(found.key) and found.has_answered)
         if written := observations.the(Written) or found:
             self.gateways = self.gateways._replace(written=written.key)
-        # Until their Leases have been listed, what we found in use stands.
-        if self._gateways or Gateway in observations.by_kind:
+        # Until their Leases have been listed, what we found in use stands. No Node can displace a gateway.
+        kinds = observations.by_kind.keys()
+        if Gateway in kinds or (self._gateways and kinds != {Node}):
             health = observations.the(Health) or before.health
             self.gateways = gateways.choose(
                 self.gateways, self._usable_gateways(), health, self._own_key or ""

@@ -56,9 +56,11 @@ class PrefixClaims:
     def _count(self, key: _Key, step: int) -> None:
         self._touched.add(key)
         self._counts[key] += step
-        self._lengths += Counter({key[2]: step})  # `+=` drops a count of zero
+        self._lengths[key[2]] += step
         if not self._counts[key]:
             del self._counts[key]
+        if not self._lengths[key[2]]:
+            del self._lengths[key[2]]
 
     def _around(self, key: _Key) -> Iterator[_Key]:
         """The prefixes that contain this one, widest first, of the lengths that anybody claims."""

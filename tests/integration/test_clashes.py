@@ -82,12 +82,12 @@ class Clashes(Gateways):
 
     @contextmanager
     def dialling(self, phase, names, least):
-        """Both replicas dial these nodes throughout the block, and at least so often."""
-        turns, is_over = itertools.count(), threading.Event()
+        """Both replicas dial these nodes throughout the block, and at least so often in all."""
+        is_over = threading.Event()
 
         def keep_dialling(replica, patience):
             outcomes, in_turn = Counter(), itertools.cycle(names)
-            while next(turns) < least or not is_over.wait(0.005):
+            while outcomes.total() < least / 4 or not is_over.wait(0.005):
                 name = next(in_turn)
                 try:
                     with replica.host.stream(NODES[name], timeout=patience) as stream:
