@@ -15,7 +15,8 @@ def narrow(machine):
     machine.host.ip("link set dev eth0 gso_max_segs 1")  # or many packets would cross the veth as one
     machine.host.nft(
         "table inet lab_narrow { chain arriving { type filter hook prerouting priority -500; "
-        'iifname "eth0" meta length > 1280 drop; iifname "eth0" ip frag-off & 0x3fff != 0 drop; '
+        'iifname "eth0" meta l4proto udp meta length > 1280 drop; '
+        'iifname "eth0" ip frag-off & 0x3fff != 0 drop; '
         'iifname "eth0" exthdr frag exists drop; }; }\n'
     )
 
