@@ -10,8 +10,10 @@ from chains.addresses import Destination
 from chains.iptables.backend import render
 from chains.nftables.script import whole_table
 from chains.ruleset import REFUSED, Frame, changes_between
-from tests.lab import link
+from tests.integration.files import from_file
+from tests.lab import link, node
 from tests.lab.capture import Capture
+from tests.lab.release import FIRST, NEW, OLD
 
 FRAME = Frame("node-access-dnat", "tun0", (4, 6), masquerade=True, refuses=True)
 # The pod itself listens on this port, as kube-controller-manager does.
@@ -91,3 +93,19 @@ def test_a_damaged_refusal_is_repaired(host, seed, damage):
         assert kernel.replace(REFUSING)
         assert not kernel.compare(REFUSING)
     assert_refused(host, seed)
+
+
+def test_both_releases_take_back_a_pod_that_refuses_and_no_stream_is_lost(topology, pod, backend):
+    topology.serve("winner", "10.1.1.5")
+    flags = [*from_file(pod, node("a", "10.1.1.5"), node("b", "10.2.1.5")), "--backend", backend]
+
+    def refuses_after(version):
+        pod.version = version
+        pod.kubeletdnat("reconcile", *flags)
+        return "10.2.1.5" in pod.netfilter()[backend]
+
+    assert refuses_after(NEW)
+    with pod.stream("10.1.1.5") as stream:
+        for version in (OLD, NEW, FIRST, NEW):
+            assert refuses_after(version) == (version == NEW)
+            assert (stream.echoes(), pod.ask("10.1.1.5")) == (True, "winner")

@@ -136,6 +136,7 @@ def test_a_node_network_reaches_every_port_and_no_node_captures_what_is_kept_loc
     topology.serve("worker", "10.1.1.11")
     nodes = [node("worker", "10.1.1.11"), node("etcd", WEBHOOK, port=2379), node("db", DATABASE, port=5432)]
     more = ["--remote-network", "10.1.0.0/16", "--keep-local", DATABASE, "--backend", backend]
+    more += ["--allowed-port", "any"]
     reconcile(topology, *REMOTE, *more, nodes=nodes)
     assert (pod.ask("10.1.1.11"), pod.ask("10.1.1.11", 443)) == ("worker", "worker")
     assert (pod.ask(WEBHOOK, 2379), pod.ask(DATABASE, 5432)) == ("seed", "seed")

@@ -12,11 +12,11 @@ from chains.choice import every_backend
 from chains.errors import KernelError, TooLargeError
 from chains.iptables.tools import Tools
 from chains.nftables.channel import Channel
-from chains.ruleset import Frame
+from chains.ruleset import REFUSED, Frame
 from tests.integration.files import fleet, from_file
 from tests.lab.programs import SCRIPTS
 
-FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True)
+FRAME = Frame("node-access-dnat", "tun0", (4,), masquerade=True, refuses=True)
 DUMP = {
     "nftables": "nft list ruleset",
     "iptables-nft": "iptables-nft-save",
@@ -77,9 +77,10 @@ def test_packets_meet_the_old_rules_and_then_the_new_even_if_a_load_is_cut(
     topology.serve("old", "10.1.1.1")
     topology.serve("new", "10.1.1.2")
     keys = [Destination(ip_address("10.9.0.1") + n, 10250) for n in range(count)]
+    refused = [Destination(key.address, 10257) for key in keys[:20]]
     states = {
-        "old": dict.fromkeys(keys, ip_address("10.254.1.1")),
-        "new": dict.fromkeys(keys, ip_address("10.254.1.2")),
+        "old": dict.fromkeys(keys, ip_address("10.254.1.1")) | dict.fromkeys(refused[:15], REFUSED[4]),
+        "new": dict.fromkeys(keys, ip_address("10.254.1.2")) | dict.fromkeys(refused[5:], REFUSED[4]),
     }
     seen = []
     buffer = SmallBuffer(
