@@ -21,6 +21,7 @@ from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, first_of, sample
 from kubeletdnat.observe.probe import TIMEOUT
 from kubeletdnat.plan.calls import Call
+from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
 
 _MOST_TRIED = 20
 _SMALL_MTU, _USUAL_MTUS = 576, (1400, 1360, 1280, 1200, 1100, 1000, 800)
@@ -49,10 +50,10 @@ def check(evidence: Evidence, reached: Iterable[Call]) -> Finding | None:
         for mtu, call in narrow
     ]
     mtu, _ = narrow[0]
-    if not evidence.config.wireguard:
-        flag = f"the gateway --path-mtu {mtu}"
+    if evidence.config.wireguard:
+        flag = f"both ends --path-mtu {mtu + WIREGUARD_OVERHEAD}"
     else:
-        flag = f"every member of the tunnel --mtu {mtu}"
+        flag = f"the gateway --path-mtu {mtu}"
     return broken(first_of(details), f"Give {flag}, or have the narrow hop's ICMP errors let through.")
 
 

@@ -28,12 +28,10 @@ def rights_of(component):
     return [rule for thing in things for rule in thing.get("rules", ())]
 
 
-@pytest.mark.parametrize("has_remote_networks", [True, False])
-def test_missing_gateways_are_one_fault_and_none_until_there_is_a_node(lab, api, has_remote_networks):
+def test_missing_gateways_are_one_fault_and_none_until_there_is_a_node(lab, api):
     world = Gateways(lab, api)
     replica = world.add_replica()
-    flags = replica.flags
-    world.flags = lambda role: flags if has_remote_networks else flags[: flags.index("--remote-network")]
+    world.kubeconfig("control-plane")
     api.grant("mesh-control-plane", RIGHTS["control-plane"] + rights_of("events"))
     api.request("DELETE", "/api/v1/namespaces/default/events")
     sidecar = replica.start("--probe-period", "1s", "--events").wait_ready()

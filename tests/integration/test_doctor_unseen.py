@@ -7,8 +7,10 @@ from contextlib import suppress
 import pytest
 
 from tests.integration.patient import INTERNAL, Patient
+from tests.integration.test_doctor_gateways import doctor
 from tests.integration.test_gateway import put_behind_a_narrow_hop
 from tests.lab import ACCESS_V6, eventually, node
+from tests.lab.gateways import Gateways
 
 INTERNAL6 = "fd00:1::11"
 
@@ -25,6 +27,25 @@ def test_an_mtu_black_hole_is_named_and_the_remedy_works(topology, dual):
     with near.host.stream(INTERNAL) as stream:
         assert stream.echoes(100_000)
     near.doctor().finds_nothing()
+
+
+def test_a_black_hole_between_a_replica_and_its_gateway_is_named_and_the_remedy_works(lab, api):
+    world = Gateways.of(lab, api, gateways=1)
+    (replica,), (gateway,), (worker,) = world.replicas, world.gateways, world.workers
+    for machine in (replica, gateway):
+        machine.host.ip("link set dev eth0 gso_max_segs 1")
+    narrow = "type filter hook forward priority -10; udp length > 1100 drop"
+    world.router.nft(f"table ip lab_narrow {{ chain passing {{ {narrow}; }}; }}\n")
+    world.start()
+    with replica.host.stream(worker.address) as stream:
+        assert not stream.echoes(100_000, timeout=0.3)
+    doctor(replica, "worker").blames("connect", "MTU black hole", "both ends --path-mtu 1080")
+
+    for machine in (replica, gateway):
+        machine.agent.kill()
+    world.start("--path-mtu", 1080)
+    with replica.host.stream(worker.address) as stream:
+        assert stream.echoes(100_000)
 
 
 @pytest.fixture
