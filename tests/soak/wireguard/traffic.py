@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from tests.lab.mesh import Replica, Worker
 
 from ..end import DEADLINE
 from ..report import CUT_SHORT, DELAYED, FAILED, RESET
-from ..traffic import OWN_PORTS, TOTAL_RETRANSMITS, Ledger, Target
+from ..traffic import TOTAL_RETRANSMITS, Ledger, Target
 
 _PERIOD = 0.15
 _MOST_WAITING = 4
-_ports = itertools.cycle([port for port in OWN_PORTS if port != KUBELET_PORT])  # a replica listens there too
+# Among the kernel's usual ones, as an API server's are. Each target has a cycle, or they would recur soon.
+CLIENT_PORTS = range(32_768, 50_000)
+_ports: dict[Target, Iterator[int]] = {}
+_paths = itertools.count()
 
 
 class Outage(NamedTuple):
@@ -36,7 +40,9 @@ class Path:
         self._outage: Outage | None = None
         self._streams_outage: Outage | None = None
         self._stream: Stream | None = None
-        self._stream_targets = itertools.cycle(targets[next(_ports) % len(targets) :] + targets)
+        for target in targets:
+            _ports.setdefault(target, itertools.cycle(CLIENT_PORTS))
+        self._stream_targets = itertools.cycle(targets[next(_paths) % len(targets) :] + targets)
         self._connects: list[Future[None]] = []
         self._lock, self._streaming, self._noting = threading.Lock(), threading.Lock(), threading.Lock()
         self._stopping = threading.Event()
@@ -136,7 +142,7 @@ class Path:
     def _connect(self, target: Target, outage: Outage | None) -> Stream | None:
         self._ledger.count("connects in an outage" if outage else "connects")
         client = self.replica.host.socket(socket.AF_INET6 if ":" in target.dialled else socket.AF_INET)
-        port, loss = next(_ports), FAILED
+        port, loss = next(_ports[target]), FAILED
         detail = f"{target.dialled} from port {port}"
         try:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -13,8 +13,9 @@ from tests.lab.host import Argument
 from tests.lab.mesh import Machine, Mesh, Replica, Worker
 
 from ..end import DEADLINE
-from ..traffic import OWN_PORTS, Target
+from ..traffic import Target
 from .api import ApiInReplica, Policy
+from .traffic import CLIENT_PORTS
 
 # Short, so that faults can outlast it. In the mesh, a node takes 16 s to give up a flow.
 MEMBER_TTL, _MESH_MEMBER_TTL = 10, 40
@@ -156,7 +157,7 @@ class World(Gateways):
     def add_replica(self) -> Replica:
         replica = super().add_replica()
         # Before its controller dials, or that could hold a port that a client will want.
-        replica.host.sysctl("net.ipv4.ip_local_port_range", f"{OWN_PORTS.stop} 65535")
+        replica.host.sysctl("net.ipv4.ip_local_reserved_ports", f"{CLIENT_PORTS[0]}-{CLIENT_PORTS[-1]}")
         return replica
 
     def remove(self, machine: Machine) -> None:
