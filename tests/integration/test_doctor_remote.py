@@ -63,8 +63,8 @@ def test_both_ends_follow_an_address_and_name_each_lost_rule(ends, backend):
     for end in (far, near):
         delete(end.host, ("translate", "nat"), ("dnat ip prefix", "NETMAP"))
         found = end.doctor(TARGET).blames("remote-networks", "is not translated", REPAIR)
-    assert near.host.ask(WEBHOOK, 443) == "seed"
-    assert "answers, but by the wrong path" in found.steps["connect"]["detail"]
+    assert near.host.ask(WEBHOOK, 443) is None  # a later rule keeps it from the seed
+    assert found.steps["connect"]["state"] == "broken"
 
 
 def test_a_seed_pod_that_answers_is_no_success_and_the_missing_flag_is_named(topology, ends):
