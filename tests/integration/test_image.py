@@ -208,12 +208,23 @@ def test_kubectl_exec_crosses_the_wireguard_gateways_and_outlives_their_pods(clu
 
 
 @pytest.mark.parametrize(("variant", "more"), [("nft", []), ("legacy", ["iptables-legacy"])])
-def test_the_sidecar_component_programs_a_users_pod_with_iptables(cluster, deploy, tmp_path, variant, more):
-    own = workload("Deployment", "run", {"name": "own", "image": busybox.IMAGE})
-    values = NETWORK | {"KUBELETDNAT_BACKEND": f"iptables-{variant}"}
+def test_the_sidecar_component_programs_a_users_pod_and_not_even_its_first_call_enters_the_seed(
+    cluster, deploy, tmp_path, variant, more
+):
+    dial = f"nc -w 2 {NODE_ADDRESS} 10250 -e true && echo seed || echo elsewhere"
+    container = {"name": "own", "image": busybox.IMAGE, "command": ["sh", "-c", f"{dial}; sleep 600"]}
+    earlier = container | {"name": "earlier", "command": ["sh", "-c", dial]}
+    own = workload("Deployment", "run", container, initContainers=[earlier])
+    values = NETWORK | {
+        "KUBELETDNAT_BACKEND": f"iptables-{variant}",
+        "KUBELETDNAT_REMOTE_NETWORK": "10.1.0.0/16",
+    }
     deploy(manifests.with_workload(tmp_path, own, values, "sidecar", *more))
     pod = cluster.pod("default", "own")
     assert "--to-destination 10.254.1.11:10250" in cluster.exec(pod, f"iptables-{variant}-save").stdout
+    for name, answer in (("earlier", "seed"), ("own", "elsewhere")):
+        said = eventually(lambda: cluster.kubectl(pod, "logs", f"--container={name}").stdout)  # noqa: B023
+        assert said.splitlines()[-1] == answer
 
 
 def test_the_init_container_programs_a_job_before_it_starts(cluster, deploy, tmp_path):

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from . import busybox
 from .host import Host
+from .nodes import Object
 from .programs import find
+from .waiting import eventually
 
 SOCKET = "/run/containerd/containerd.sock"
 CNI_PLUGINS = Path("/usr/lib/cni")
@@ -50,6 +52,20 @@ class Containerd:
         self.process = host.spawn("containerd", "--config", config)
         self.process.wait_for_output("containerd successfully booted")
         self.import_image(busybox.write_archive(host.directory / "busybox.tar"))
+
+    def kill(self, pod: Object) -> None:
+        """Its containers, now: a kubelet does not shorten a grace period that has begun."""
+        tasks = ["ctr", "--namespace=k8s.io", "tasks"]
+        own = {each.get("containerID", "").rpartition("/")[2] for each in pod["status"]["containerStatuses"]}
+
+        def running() -> set[str]:
+            return own & set(
+                re.findall(r"^(\w+) .*RUNNING", self.host.run(*tasks, "list").stdout, re.MULTILINE)
+            )
+
+        for task in running():
+            self.host.run(*tasks, "kill", "--signal=KILL", task, check=False)  # it may just have ended
+        eventually(running, equals=set())
 
     def import_image(self, archive: Path, *names: str) -> None:
         images = ["ctr", "--namespace=k8s.io", "images"]

@@ -4,12 +4,15 @@ workstation --- internet --- seed (the control plane's pod, balancers)
                     +------- worker (NAT, the webhook's pod)
 """
 
+import http.client
 import json
 import re
 import shutil
+import ssl
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 import yaml
@@ -85,6 +88,17 @@ class TwoClusters:
             "webhook": probes.works(self.api, "webhook", 10),
         }
         return {name for name in works if works[name]}
+
+    def readiness_of(self, pod: Object) -> int | None:
+        """What the API server in a pod of the seed says at /readyz, whether or not its Service has it."""
+        tls = ssl.create_default_context(cafile=self.api.authority.certificate)
+        connection = http.client.HTTPConnection(_API_ADDRESS)
+        with suppress(OSError, http.client.HTTPException), closing(connection):
+            plain = self.seed.host.dial(pod["status"]["podIP"], self.api.port, 1)
+            connection.sock = tls.wrap_socket(plain, server_hostname=_API_ADDRESS)
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status
+        return None
 
     def _make_network(self) -> None:
         switch = Switch(self.internet, f"{_ROUTER}/24")

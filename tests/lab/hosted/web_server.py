@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
             # A request is also allowed when no webhook was called, so we sign. A probe reads only the body.
             name = f"served by {sys.argv[1]}."
             response = {
-                "allowed": request["name"] != "probe",
+                "allowed": request.get("name") != "probe",
                 "status": {"message": name},
                 "warnings": [name],
             }
