@@ -1,20 +1,18 @@
 """/metrics, /healthz and /readyz.
 
-Clients are bounded in number, time and bytes, and we rest between them. So whatever a scraper does,
-it holds no lock of the controller's and takes little of the interpreter's time.
+The stock servers put no bound on clients, time or bytes. We do, and rest between clients, so whatever
+a scraper does, it takes little of the interpreter's time.
 """
 
-import contextlib
-import io
 import logging
+import re
 import socket
-import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from contextlib import suppress
+from http import HTTPStatus
 
-from prometheus_client import CollectorRegistry, make_wsgi_app
+from prometheus_client import CollectorRegistry, generate_latest
 
 from kubeletdnat.errors import InputError
 from kubeletdnat.observe.health import Health
@@ -25,117 +23,88 @@ _CLIENT_SECONDS = 10.0
 _REST_AFTER_ACCEPT = 0.002
 _REST_PER_SECOND_OF_WORK = 20
 
-Answer = tuple[int, list[tuple[str, str]], bytes]
-
 log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int) -> socket.socket:
+    is_dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
     try:
-        if not host and socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family, dualstack_ipv6=is_dual)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         raise InputError(f"cannot listen on {address}: {cause}; choose another --metrics-address") from None
 
 
-class Server(ThreadingHTTPServer):
+class Server:
     def __init__(self, listener: socket.socket, registry: CollectorRegistry, health: Health) -> None:
-        super().__init__(("", 0), _Handler, bind_and_activate=False)
-        self.socket.close()
-        self.socket, self._app, self._health = listener, make_wsgi_app(registry), health
-        self._deadlines: dict[socket.socket, float] = {}  # oldest first
+        self._listener, self._registry, self._health = listener, registry, health
         self._rendering = threading.Lock()
-        self._rested_at = self._rendered_at = 0.0
-        self._metrics = _plain(503, "not rendered yet")
+        self._metrics = b"", b""
+        self._rendered_at = self._rested_at = 0.0
 
     def run(self) -> None:
+        clients: list[socket.socket] = []
         while True:
-            self.timeout = 1 if self._deadlines else None
-            self.handle_request()
-            # The oldest makes room, so that idle connections cannot lock the kubelet's probe out.
-            for client, deadline in self._deadlines.copy().items():
-                if len(self._deadlines) > _MOST_CLIENTS or deadline < time.monotonic():
-                    self._deadlines.pop(client, None)
-                    with contextlib.suppress(OSError):
-                        client.shutdown(socket.SHUT_RDWR)
+            # Having no descriptor or thread to spare passes, and must not end the sidecar.
+            with suppress(OSError, RuntimeError):
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+                clients = [each for each in (*clients, client) if each.fileno() >= 0]
+                if len(clients) > _MOST_CLIENTS:  # idle ones must not lock the kubelet's probe out
+                    clients.pop(0).shutdown(socket.SHUT_RDWR)
             time.sleep(_REST_AFTER_ACCEPT)
 
-    def process_request(self, request: Any, client_address: Any) -> None:
-        self._deadlines[request] = time.monotonic() + _CLIENT_SECONDS
-        super().process_request(request, client_address)
+    def _serve(self, client: socket.socket) -> None:
+        deadline, head = time.monotonic() + _CLIENT_SECONDS, b""
+        with client, suppress(OSError):
+            while not re.search(rb"\n\r?\n", head):
+                time.sleep(0.1 if head else 0)  # or we would wake for each byte
+                client.settimeout(max(0, deadline - time.monotonic()))
+                head += (piece := client.recv(_MOST_REQUEST_BYTES))
+                if not piece or len(head) > _MOST_REQUEST_BYTES or time.monotonic() > deadline:
+                    return
+            header, body = self._answer(head)
+            client.settimeout(max(0, deadline - time.monotonic()))
+            client.sendall(header if head.startswith(b"HEAD ") else header + body)
 
-    def close_request(self, request: Any) -> None:
-        self._deadlines.pop(request, None)
-        request.close()
+    def _answer(self, head: bytes) -> tuple[bytes, bytes]:
+        match re.split(rb"[ ?]", head, maxsplit=2):
+            case [b"GET" | b"HEAD", b"/metrics", _]:
+                return self._render()
+            case [b"GET" | b"HEAD", b"/healthz", _]:
+                fault = ", ".join(f"the {loop} loop is stuck" for loop in self._health.stuck())
+            case [b"GET" | b"HEAD", b"/readyz", _]:
+                fault = self._health.why_unready()
+            case [b"GET" | b"HEAD", *_]:
+                return _response(404, b"try /metrics, /healthz or /readyz\n")
+            case _:
+                return _response(405, b"only GET\n")
+        return _response(503, f"{fault}\n".encode()) if fault else _response(200, b"ok\n")
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):
-            log.exception("cannot answer a request")
-
-    def answer(self, path: str) -> Answer:
-        if path == "/metrics":
-            return self._render()
-        if path == "/healthz":
-            fault = ", ".join(f"the {loop} loop is stuck" for loop in self._health.stuck())
-        elif path == "/readyz":
-            fault = self._health.why_unready()
-        else:
-            return _plain(404, "try /metrics, /healthz or /readyz")
-        return _plain(503, fault) if fault else _plain(200, "ok")
-
-    def _render(self) -> Answer:
+    def _render(self) -> tuple[bytes, bytes]:
         """All who wait share the next rendering, so a flood does not make a queue for Prometheus."""
         asked_at = time.monotonic()
         with self._rendering:
             if self._rendered_at < asked_at:
                 time.sleep(max(0.0, self._rested_at - time.monotonic()))
-                began, headers = time.thread_time(), list[tuple[str, str]]()
+                began = time.thread_time()
                 try:
-                    request = {"REQUEST_METHOD": "GET", "PATH_INFO": "/metrics"}
-                    self._metrics = 200, headers, b"".join(self._app(request, lambda _, h: headers.extend(h)))
+                    self._metrics = _response(
+                        200, generate_latest(self._registry), "text/plain; version=0.0.4"
+                    )
                 except Exception:
                     log.exception("cannot render the metrics")
-                    self._metrics = _plain(500, "see the log")
+                    self._metrics = _response(500, b"see the log\n")
                 self._rendered_at = time.monotonic()
                 self._rested_at = self._rendered_at + (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK
             return self._metrics
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    server: Server
-
-    def handle(self) -> None:
-        """Left to itself, the parser would take 6 MiB from each client, and wake for each byte."""
-        head = b""
-        while b"\r\n\r\n" not in head and b"\n\n" not in head:
-            time.sleep(0.1 if head else 0)
-            head += (piece := self.connection.recv(_MOST_REQUEST_BYTES))
-            if not piece or len(head) > _MOST_REQUEST_BYTES:
-                return
-        with self.rfile:
-            self.rfile = io.BytesIO(head)
-        self.handle_one_request()
-
-    def do_GET(self) -> None:
-        is_read = self.command in ("GET", "HEAD")
-        status, headers, body = (
-            self.server.answer(self.path.partition("?")[0]) if is_read else _plain(405, "only GET")
-        )
-        self.send_response_only(status)
-        for header in (*headers, ("Content-Length", str(len(body))), ("Connection", "close")):
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """A client must not be able to fill our log."""
-
-
-def _plain(status: int, text: str) -> Answer:
-    return status, [("Content-Type", "text/plain; charset=utf-8")], f"{text}\n".encode()
+def _response(status: int, body: bytes, media_type: str = "text/plain") -> tuple[bytes, bytes]:
+    header = (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {media_type}; charset=utf-8\r\n"
+        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    )
+    return header.encode(), body
