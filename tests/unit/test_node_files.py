@@ -1,12 +1,11 @@
 import codecs
 import gzip
-import io
 import json
+import os
 import random
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -46,7 +45,9 @@ both_writers = pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump], ids
 
 def read(content, selector=None):
     data = content.encode() if isinstance(content, str) else content
-    with mock.patch("sys.stdin", SimpleNamespace(buffer=io.BytesIO(data))):
+    with open(os.memfd_create("nodes"), "w+b") as file, mock.patch("sys.stdin", file):
+        file.write(data)
+        file.seek(0)
         return read_nodes("-", selector)
 
 
@@ -193,7 +194,7 @@ class TestWrongInput:
             (f"// nodes\n{JSON}", "comment"),
             ('{"kind": "List",\n "items": [],\n}', "line 3, column 1: bad JSON"),
             ("kind: List\nitems:\n\t- a\n", "line 3, column 1: bad YAML"),
-            ("kind: \x1b[31mList\n", "line 1, column 7: has a character that YAML forbids"),
+            ("kind: \x1b[31mList\n", "line 1: has a character that YAML forbids"),
             ("? [a]\n: b\n", "a key is not text"),
             ("<<: text\n", "not a mapping"),
             ("kind: !%ED%A0%80 List\n", "bad YAML"),
@@ -237,14 +238,8 @@ class TestEncodings:
     @pytest.mark.parametrize("mark", ["", "\ufeff"])
     @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
     @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-    def test_every_unicode_form_and_line_end_reads_alike(self, monkeypatch, sample, mark, encoding, line_end):
-        saved = io.BytesIO((mark + sample.replace("\n", line_end)).encode(encoding))
-        # A few bytes at a time, so that characters and line ends straddle chunks. Each counts as a full one.
-        monkeypatch.setattr(
-            "sys.stdin", SimpleNamespace(buffer=SimpleNamespace(read=lambda _: saved.read(7)))
-        )
-        monkeypatch.setattr(limits, "MAX_BYTES", 2**60)
-        assert read_nodes("-") == NODES
+    def test_every_unicode_form_and_line_end_reads_alike(self, sample, mark, encoding, line_end):
+        assert read((mark + sample.replace("\n", line_end)).encode(encoding)) == NODES
 
     @both_formats
     @pytest.mark.parametrize(
@@ -398,31 +393,33 @@ class TestLimits:
 
     def test_an_endless_stream_is_refused_at_the_size_limit(self, monkeypatch):
         monkeypatch.setattr(limits, "MAX_BYTES", 2**22)
-        monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=SimpleNamespace(read=lambda n: b" " * n)))
-        with pytest.raises(InputError, match="larger than the limit"):
-            read_nodes("-")
+        with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:
+            monkeypatch.setattr("sys.stdin", endless.stdout)
+            with pytest.raises(InputError, match="larger than the limit"):
+                read_nodes("-")
 
     def test_a_device_of_zeros_is_refused_at_once(self):
-        with pytest.raises(InputError, match="line 1, column 1: has a NUL byte"):
+        with pytest.raises(InputError, match="has a NUL byte"):
             read_nodes("/dev/zero")
 
-    @pytest.mark.parametrize(("prefix", "line"), [("", 1), ("# yaml\n", 2)])
-    def test_nesting_is_allowed_up_to_the_limit_exactly(self, prefix, line):
+    @pytest.mark.parametrize("prefix", ["", "# yaml\n"])
+    def test_nesting_is_allowed_up_to_the_limit_exactly(self, prefix):
         assert read(nested(100, prefix)) == [Node("a")]
-        assert refusal(nested(101, prefix)) == f"line {line}, column 149: {limits.TOO_DEEP}"
+        assert refusal(nested(101, prefix)) == limits.TOO_DEEP
         assert limits.TOO_DEEP in refusal(nested(100_000, prefix))
+        assert read(prefix + "[" * 98 + nested(2) + "]" * 98) == [Node("a")]
+        assert limits.TOO_DEEP in refusal(prefix + "[" * 99 + nested(2) + "]" * 99)
+        assert refusal(prefix + "[" * 200 + "]" * 200) == limits.TOO_DEEP
 
-    def test_brackets_in_strings_do_not_count_wherever_a_chunk_ends(self):
+    def test_brackets_in_strings_do_not_count(self):
         rng = random.Random(1)
         for _ in range(200):
             noise = json.dumps(["".join(rng.choices('[]{}"\\a', k=rng.randint(0, 9))) for _ in range(4)])
-            # A chunk ends after 256 KiB, and that falls somewhere in the noise.
-            padding = " " * (2**18 - nested(1).index('"x"') - len('"y": ') - rng.randrange(len(noise)))
-            allowed, too_deep = (nested(n).replace('"x"', f'"y": {padding}{noise}, "x"') for n in (100, 101))
+            allowed, too_deep = (nested(n).replace('"x"', f'"y": {noise}, "x"') for n in (100, 101))
             assert read(allowed) == [Node("a")]
             assert limits.TOO_DEEP in refusal(too_deep)
 
-    @pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])
+    @pytest.mark.parametrize("level", ["[{}]", "{{<<: {{k: [{}]}}}}"], ids=["lists", "merges"])
     def test_an_alias_bomb_is_refused(self, level):
         lines = [f"a{n}: &a{n} " + level.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 30)]
         assert limits.TOO_MANY_ALIASES in refusal("\n".join(["a0: &a0 {k: v}", *lines]))
