@@ -24,9 +24,9 @@ _IGNORED_SWITCHES = {
 _DEFAULTS = {"backend": ["iptables"], "allowed_ports": ["any"]}
 HELP = ["run", "--help"]
 HELP_PREFACE = """\
-kubeletdnat-controller is `kubeletdnat run --backend iptables --allowed-port any`, and refuses no connection.
-It has Go's flag syntax: one dash or two, and a switch's value as in -log-debug=true. It accepts and ignores
--pprof-listen-address and klog's flags.
+kubeletdnat-controller is `kubeletdnat run --backend iptables`, with Go's flag syntax: one dash or two, and
+a switch's value as in -log-debug=true. It accepts and ignores -pprof-listen-address and klog's flags.
+Its --allowed-port is any by default, and it refuses no connection.
 """
 
 

@@ -2,25 +2,32 @@
 
 import dataclasses
 import json
+import math
 import random
 from ipaddress import ip_address, ip_network
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from chains.errors import KernelError
 from kubeletdnat.cluster.member import MOST_LISTED, Gateway, Report
 from kubeletdnat.config import LONGEST_SETTINGS, shared
 from kubeletdnat.config.role import CONTROL_PLANE, GATEWAY
 from kubeletdnat.plan.disagreement import Disagreement
 from kubeletdnat.plan.doubts import MOST_REMEMBERED, Doubts, answers
 from kubeletdnat.plan.gateways import InUse, Written
+from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
+from kubeletdnat.sync.outcomes import Step
+from kubeletdnat.sync.round import Round
 from tests.unit.observing import observed
 from tests.unit.test_gateways import US, A, B, gateway, health, replica, tell
 from tests.unit.test_mapping import configure, node, reasons, rules
 from tests.unit.test_plan_properties import NAMES, any_config, any_events, any_node, arrival, astray
+from tests.unit.test_round import ScriptedKernel
 
 OLDER, NEWER, LONE = node("a", "10.1.7.7"), node("b", "10.2.7.7"), node("c", "10.2.0.9")
 REMOTE = "--remote-network 10.0.0.0/8"
@@ -186,3 +193,29 @@ def test_however_a_gateway_lags_or_differs_no_call_goes_astray_and_all_settles(s
             assert (near.translations, near.problems) == (fresh.translations, fresh.problems)
             assert astray(near, far) == []
         assert [key for key in astray(near, far) if arrival(near.translations[key], far)] == []
+
+
+def test_a_failover_to_a_gateway_with_other_flags_waits_for_the_rules_that_hold_nodes_back():
+    kernel = ScriptedKernel()
+    kernel.public_key, kernel.peers = US, SimpleNamespace(live={}, gateway=A)
+    sync = Round(configure("--wireguard"), kernel)
+    leases = {"g1": gateway_with(1), "g2": gateway_with(2, "--node-cidr 10.2.0.0/16")}
+    sync.observe(observed([OLDER, NEWER]).add(Gateway, leases).set(InUse(A)).set(health("12")))
+    sync.run(0)
+
+    kernel.calls.clear()
+    kernel.script[Step.RULES] = [KernelError("broken")]
+    sync.observe(Observations().set(health("2", silent="1")))
+    assert "rules come first" in sync.run(math.inf).failures[Step.PEERS]
+    assert Step.PEERS not in dict(kernel.calls)
+    assert not sync.run(math.inf).failures
+    assert Step.PEERS in dict(kernel.calls)
+
+
+def test_a_gateway_answers_only_from_rules_that_are_in_its_kernel():
+    kernel = ScriptedKernel()
+    sync = Round(configure("--wireguard --role gateway"), kernel)
+    sync.observe(observed([NEWER], [replica(1, "", asks=("10.254.7.7#1",))]))
+    kernel.script[Step.RULES] = [KernelError("broken")]
+    assert sync.run(0).report.maps == ()
+    assert sync.run(math.inf).report.maps == ("10.254.7.7#1=10.2.7.7",)
