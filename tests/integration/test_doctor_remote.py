@@ -63,8 +63,11 @@ def test_both_ends_follow_an_address_and_name_each_lost_rule(ends, backend):
     for end in (far, near):
         delete(end.host, ("translate", "nat"), ("dnat ip prefix", "NETMAP"))
         found = end.doctor(TARGET).blames("remote-networks", "is not translated", REPAIR)
-    assert near.host.ask(WEBHOOK, 443) is None  # a later rule keeps it from the seed
-    assert found.steps["connect"]["state"] == "broken"
+    assert near.host.ask(WEBHOOK, 443) is None  # it is refused, and the seed does not answer
+    assert "refuses the connection" in found.steps["connect"]["detail"]
+    delete(near.host, ("translate", "nat"), ("10.96.0.0/12 tcp sport", "--sport"))
+    assert near.host.ask(WEBHOOK, 443) == "seed"
+    assert "answers, but by the wrong path" in near.doctor(TARGET).steps["connect"]["detail"]
 
 
 def test_a_seed_pod_that_answers_is_no_success_and_the_missing_flag_is_named(topology, ends):
