@@ -95,7 +95,7 @@ def test_a_damaged_refusal_is_repaired(host, seed, damage):
     assert_refused(host, seed)
 
 
-def test_both_releases_take_back_a_pod_that_refuses_and_no_stream_is_lost(topology, pod, backend):
+def test_the_release_takes_back_a_pod_that_refuses_and_no_stream_is_lost(topology, pod, backend):
     topology.serve("winner", "10.1.1.5")
     flags = [*from_file(pod, node("a", "10.1.1.5"), node("b", "10.2.1.5")), "--backend", backend]
 
