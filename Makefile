@@ -9,7 +9,7 @@ VENV := .venv
 endif
 SETUP := scripts/setup $(VENV) $(or $(PYTHON),python3)
 
-.PHONY: setup test test-kernel lint check demo bench soak lock clean
+.PHONY: setup test test-kernel lint check demo bench soak manifests lock clean
 .NOTPARALLEL:
 
 setup:
@@ -43,6 +43,11 @@ bench:
 soak:
 	@$(SETUP) measure
 	@scripts/as-root $(VENV)/bin/python -m tests.soak $(ARGS)
+
+# Writes the kustomize parts and the examples from the chart.
+manifests:
+	@$(SETUP) manifests
+	$(VENV)/bin/python scripts/generate_manifests.py
 
 # Pins the image's Python packages. ARGS=--upgrade moves those that are pinned already.
 lock:

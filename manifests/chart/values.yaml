@@ -22,11 +22,13 @@ wireguardGo: false
 # Adds NET_RAW, to use iptables-legacy or to take over rules that were left there.
 iptablesLegacy: false
 
+# No CPU limit: where the kernel has no WireGuard, this container carries the tunnel's packets.
 resources:
   requests:
     cpu: 10m
     memory: 64Mi
   limits:
+    # Room for `kubectl exec … doctor`, which is as large as the process beside it.
     memory: 256Mi
 
 # Pods that are their own WireGuard tunnel.

@@ -7,6 +7,7 @@ resources:
 configMapGenerator:
   - name: kubeletdnat-dashboard
     files:
+      # Generated from ../chart/files/dashboard.json. JSON has no comments in which to say so.
       - kubeletdnat.json=dashboard.json
     options:
       disableNameSuffixHash: true

@@ -86,13 +86,14 @@ def comparable(objects):
     ],
     ids=["no values", "gateways", "mesh", "vpn"],
 )
-def test_the_chart_and_kustomize_are_in_step(tmp_path, values, part, settings, components):
+def test_a_part_and_its_components_add_up_to_the_chart(tmp_path, values, part, settings, components):
+    """The generator takes the chart's workloads apart, and hand-kept kustomizations put them together."""
     rendered = render(f"image.repository=localhost/kubeletdnat,image.tag=lab,{values}", "--no-hooks")
     built = build(manifests.edited(tmp_path / "copy", part, settings, components))
     assert yaml.dump(comparable(rendered)) == yaml.dump(comparable(built))
 
 
-def test_monitoring_is_in_step():
+def test_monitoring_is_off_by_default_and_has_the_labels_and_names_of_the_part():
     kinds = "PodMonitor", "PrometheusRule", "ConfigMap"
     rendered = render("monitoring.enabled=true", namespace="monitoring")
     for kind in kinds:
@@ -100,16 +101,10 @@ def test_monitoring_is_in_step():
     assert of_kind(render(), *kinds) == []
 
 
-def test_the_cleanup_is_in_step():
-    rendered, built = comparable(render(MESH)), comparable(build("mesh/uninstall"))
-    for key, thing in built.items():
-        assert rendered[key]["metadata"].pop("annotations")["helm.sh/hook"] == "post-delete"
-        if key[0] == "DaemonSet":  # the chart passes on the agents' settings
-            ours, theirs = containers(rendered[key])[0], containers(thing)[0]
-            assert ours["env"].pop("KUBELETDNAT_WIREGUARD") == "true"
-            ours["args"].insert(2, "--wireguard")
-            ours["env"] = {name: ours["env"][name] for name in theirs["env"]}
-        assert rendered[key] == thing
+def test_the_cleanup_runs_only_after_an_uninstall():
+    rendered = comparable(render(MESH))
+    for key in comparable(build("mesh/uninstall")):
+        assert rendered[key]["metadata"]["annotations"]["helm.sh/hook"] == "post-delete"
 
 
 def test_the_default_image_is_that_of_kustomize_and_of_this_version():

@@ -2,5 +2,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  # Members announce themselves in these policies, and may change them. Never bind them.
   - boards.yaml
   - rbac.yaml

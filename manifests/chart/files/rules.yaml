@@ -5,6 +5,7 @@ kubeletdnat-control-plane:
   ClusterRole:
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
 kubeletdnat-member:
+  # It reads both boards, and writes its own. With `create` it puts back one that was deleted.
   ClusterRole:
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingadmissionpolicies]
@@ -14,22 +15,28 @@ kubeletdnat-member:
       resources: [validatingadmissionpolicies]
       resourceNames: [kubeletdnat-replicas]
       verbs: [create, patch]
+  # It announces itself in a Lease, and deletes those of dead replicas and gateways.
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
 kubeletdnat-service-checks:
   ClusterRole:
+    # What names a Service
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
       verbs: [list]
     - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list]}
     - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list]}
+    # Its addresses
     - {apiGroups: [""], resources: [services], verbs: [get]}
     - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+    # The value of a missing --remote-network
     - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+    # Whether a webhook's selectors pick the gateways: this and the next
     - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   Role:
     - {apiGroups: [""], resources: [pods], verbs: [get]}
 kubeletdnat-events:
+  # A Node's Events are in the namespace `default`. A Role there would do, but kustomize would move it to ours.
   ClusterRole:
     - {apiGroups: [""], resources: [events], verbs: [get, create, patch]}
 

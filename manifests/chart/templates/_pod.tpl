@@ -44,20 +44,6 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
-{{/* Takes the capabilities. Kubernetes gives them to uid 0 alone. */}}
-{{- define "kubeletdnat.confined" -}}
-securityContext:
-  runAsUser: 0
-  runAsNonRoot: false
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
-    add: {{ toJson . }}
-  seccompProfile:
-    type: RuntimeDefault
-{{- end }}
-
 {{- define "kubeletdnat.unprivileged" -}}
 securityContext:
   runAsUser: 65534
@@ -67,32 +53,11 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{/* What `kubeletdnat run` has in every role. */}}
-{{- define "kubeletdnat.container" -}}
-name: kubeletdnat
-{{ include "kubeletdnat.image" . }}
-resources: {{- toYaml .Values.resources | nindent 2 }}
-{{ include "kubeletdnat.confined" (.Values.iptablesLegacy | ternary (list "NET_ADMIN" "NET_RAW") (list "NET_ADMIN")) }}
-startupProbe:
-  httpGet: {path: /healthz, port: dnat-metrics}
-  periodSeconds: 1
-  timeoutSeconds: 5
-  failureThreshold: 120
-readinessProbe:
-  httpGet: {path: /readyz, port: dnat-metrics}
-  periodSeconds: 2
-  timeoutSeconds: 5
-  failureThreshold: 30
-livenessProbe:
-  httpGet: {path: /healthz, port: dnat-metrics}
-  periodSeconds: 20
-  timeoutSeconds: 5
-{{- end }}
-
-{{/* /proc/sys is read-only in any container but a privileged one. These settings are the pod's own. */}}
+{{/*
+/proc/sys is read-only in any container but a privileged one, and a kubelet refuses these settings in
+securityContext.sysctls unless it was told to allow them. They belong to this pod alone.
+*/}}
 {{- define "kubeletdnat.forwarding" -}}
-name: forwarding
-{{ include "kubeletdnat.image" .root }}
 command:
   - sh
   - -ec
@@ -101,7 +66,6 @@ command:
     case "$KUBELETDNAT_NODE_ACCESS_NETWORK $KUBELETDNAT_ROUTE $KUBELETDNAT_REMOTE_NETWORK $KUBELETDNAT_CLUSTER_CIDR" in
         *:*) echo 1 > /proc/sys/net/ipv6/conf/all/forwarding
     esac
-env: {{- include "kubeletdnat.env" . | trim | nindent 2 }}
 resources:
   requests:
     cpu: 10m
@@ -109,6 +73,15 @@ resources:
 securityContext:
   privileged: true
   readOnlyRootFilesystem: true
+{{- end }}
+
+{{- define "kubeletdnat.openvpn" -}}
+command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0]
+resources:
+  requests:
+    cpu: 10m
+    memory: 16Mi
+{{ include "kubeletdnat.confined" (list "NET_ADMIN") }}
 {{- end }}
 
 {{/* Takes the root, and the values that have a nodeSelector and tolerations. */}}
@@ -128,26 +101,35 @@ hostNetwork: true
 {{ include "kubeletdnat.placement" (dict "root" . "tolerations" (list (dict "operator" "Exists"))) }}
 {{- end }}
 
-{{/* Volumes and their mounts, each for a list of names from the table. An empty name is left out. */}}
 {{- define "kubeletdnat.volumeTable" -}}
-kubeletdnat-run: {path: /run, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
-vpn-tmp: {path: /tmp, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
-tun: {path: /dev/net/tun, source: {hostPath: {path: /dev/net/tun, type: CharDevice}}}
-key: {path: /var/lib/kubeletdnat, source: {hostPath: {path: /var/lib/kubeletdnat, type: DirectoryOrCreate}}}
+# For wireguard-go's socket and the lock of iptables-legacy.
+kubeletdnat-run: {mount: {mountPath: /run}, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
+kubeletdnat-kubeconfig:
+  mount: {mountPath: /etc/kubeletdnat, readOnly: true}
+  source: {secret: {secretName: kubeletdnat-kubeconfig}}
+vpn-client: {mount: {mountPath: /etc/vpn, readOnly: true}, source: {secret: {secretName: vpn-client}}}
+vpn-tmp: {mount: {mountPath: /tmp}, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
+tun: {mount: {mountPath: /dev/net/tun}, source: {hostPath: {path: /dev/net/tun, type: CharDevice}}}
+key: {mount: {mountPath: /var/lib/kubeletdnat}, source: {hostPath: {path: /var/lib/kubeletdnat, type: DirectoryOrCreate}}}
 {{- end }}
 
+{{- define "kubeletdnat.volume" -}}
+name: {{ . }}
+{{ index (include "kubeletdnat.volumeTable" . | fromYaml) . "source" | toYaml }}
+{{- end }}
+
+{{/* These two take a list of names from the table. An empty name is left out. */}}
 {{- define "kubeletdnat.mounts" -}}
 volumeMounts:
 {{- range compact . }}
   - name: {{ . }}
-    mountPath: {{ index (include "kubeletdnat.volumeTable" . | fromYaml) . "path" }}
+    {{- index (include "kubeletdnat.volumeTable" . | fromYaml) . "mount" | toYaml | nindent 4 }}
 {{- end }}
 {{- end }}
 
 {{- define "kubeletdnat.volumes" -}}
 volumes:
 {{- range compact . }}
-  - name: {{ . }}
-    {{- index (include "kubeletdnat.volumeTable" . | fromYaml) . "source" | toYaml | nindent 4 }}
+  - {{ include "kubeletdnat.volume" . | indent 4 | trim }}
 {{- end }}
 {{- end }}

@@ -6,6 +6,7 @@
 ---
 {{ .Files.Get "files/gateway-admission.yaml" }}
 ---
+# Named apart from the VPN's gateway, so that both can run while you move.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,8 +33,10 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-cluster-critical
+      # Leaving takes at most 26 s: 20 for the replicas to move, and the rest for the API server.
       terminationGracePeriodSeconds: 30
       {{- include "kubeletdnat.placement" (merge (dict "root" .) .Values.gateways) | nindent 6 }}
+      # Unlike anti-affinity, this leaves room for the surge on two nodes, and for both gateways on one.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -42,11 +45,17 @@ spec:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: {{ $name }}
+          # Pods that an update is about to remove must not count.
           matchLabelKeys: [pod-template-hash]
       initContainers:
-        - {{ include "kubeletdnat.forwarding" $pod | indent 10 | trim }}
+        - name: forwarding
+          {{- include "kubeletdnat.image" . | nindent 10 }}
+          {{- include "kubeletdnat.forwarding" . | nindent 10 }}
+          env: {{- include "kubeletdnat.env" $pod | trim | nindent 12 }}
       containers:
-        - {{ include "kubeletdnat.container" . | indent 10 | trim }}
+        - name: kubeletdnat
+          {{- include "kubeletdnat.image" . | nindent 10 }}
+          {{- include "kubeletdnat.container" . | nindent 10 }}
           args: [run, --role=gateway]
           env: {{- include "kubeletdnat.env" $pod | trim | nindent 12 }}
           ports:

@@ -38,6 +38,7 @@ spec:
           args: [cleanup, --role=node, --purge]
           env: {{- include "kubeletdnat.env" (dict "root" . "kind" "mesh") | trim | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+          # NET_RAW is for rules that were left in iptables-legacy.
           {{- include "kubeletdnat.confined" (list "NET_ADMIN" "NET_RAW") | nindent 10 }}
           {{- include "kubeletdnat.mounts" $volumes | nindent 10 }}
       # So the pod is ready once its node is clean.

@@ -26,7 +26,9 @@ spec:
       priorityClassName: system-node-critical
       {{- include "kubeletdnat.anyNode" . | nindent 6 }}
       containers:
-        - {{ include "kubeletdnat.container" . | indent 10 | trim }}
+        - name: kubeletdnat
+          {{- include "kubeletdnat.image" . | nindent 10 }}
+          {{- include "kubeletdnat.container" . | nindent 10 }}
           # The node's own address, so that a public one does not serve metrics.
           args: [run, --role=node, "--metrics-address=[$(HOST_IP)]:7839"]
           env:

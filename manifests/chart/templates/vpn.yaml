@@ -31,9 +31,14 @@ spec:
       priorityClassName: system-cluster-critical
       {{- include "kubeletdnat.placement" (merge (dict "root" .) .Values.vpn) | nindent 6 }}
       initContainers:
-        - {{ include "kubeletdnat.forwarding" $pod | indent 10 | trim }}
+        - name: forwarding
+          {{- include "kubeletdnat.image" . | nindent 10 }}
+          {{- include "kubeletdnat.forwarding" . | nindent 10 }}
+          env: {{- include "kubeletdnat.env" $pod | trim | nindent 12 }}
       containers:
-        - {{ include "kubeletdnat.container" . | indent 10 | trim }}
+        - name: kubeletdnat
+          {{- include "kubeletdnat.image" . | nindent 10 }}
+          {{- include "kubeletdnat.container" . | nindent 10 }}
           args: [run, --role=gateway]
           env: {{- include "kubeletdnat.env" $pod | trim | nindent 12 }}
           ports:
@@ -42,16 +47,8 @@ spec:
           {{- include "kubeletdnat.mounts" (list "kubeletdnat-run") | nindent 10 }}
         - name: vpn
           {{- include "kubeletdnat.image" . | nindent 10 }}
-          command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0]
-          resources:
-            requests:
-              cpu: 10m
-              memory: 16Mi
-          {{- include "kubeletdnat.confined" (list "NET_ADMIN") | nindent 10 }}
-          {{- include "kubeletdnat.mounts" (list "tun" "vpn-tmp") | nindent 10 }}
-            - name: vpn-client
-              mountPath: /etc/vpn
-              readOnly: true
+          {{- include "kubeletdnat.openvpn" . | nindent 10 }}
+          {{- include "kubeletdnat.mounts" (list "tun" "vpn-tmp" "vpn-client") | nindent 10 }}
       {{- include "kubeletdnat.volumes" (list "kubeletdnat-run" "tun" "vpn-tmp") | nindent 6 }}
         - name: vpn-client
           secret:
