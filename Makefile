@@ -1,4 +1,4 @@
-# Each target installs what it lacks. docs/lab.md has the details.
+# Each target installs what it lacks. tests/lab/README.md has the details.
 #   make test ARGS='-k gateway'     passes arguments on; so do test-kernel, check, demo, bench and soak
 #   make test PYTHON=python3.13     uses that interpreter, in a virtual environment of its own
 

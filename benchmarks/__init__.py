@@ -1,1 +1,1 @@
-"""`make bench`: the product beside its peers, in one run. docs/performance.md gives the method."""
+"""`make bench`: the product beside its peers, in one run. README.md gives the method."""

@@ -8,8 +8,8 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
-PLOT = PAGE.with_suffix(".png")
+PAGE = Path(__file__).with_name("README.md")
+PLOT = PAGE.with_name("latency.png")
 
 
 def p99(samples: list[float]) -> float:
@@ -28,8 +28,10 @@ class Results:
     headlines: dict[str, str] = field(default_factory=dict)
     latencies: dict[str, list[float]] = field(default_factory=dict)
     first_commits: dict[str, float] = field(default_factory=dict)  # of those that make several
+    _title: str = ""  # of the table that is being filled
 
     def table(self, title: str, *headings: str) -> None:
+        self._title = title
         self._say("", f"### {title}", "", _row(headings), "|" + "---|" * len(headings))
 
     def row(self, *cells: object) -> None:
@@ -40,10 +42,10 @@ class Results:
         self.headlines[what] = figure
 
     def goal(self, figure: str, goal: str, is_met: bool) -> str:
-        """A cell that holds a figure to its goal."""
+        """Returns the figure, and notes it if it misses its goal."""
         if not is_met:
-            self.missed.append(f"{figure}, against {goal}")
-        return f"{figure} ({'goal' if is_met else '**misses**'} {goal})"
+            self.missed.append(f"{figure}, against {goal} ({self._title})")
+        return figure
 
     def publish(self) -> None:
         cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -62,14 +62,8 @@ class Config:
     timeout: float = _flag(
         "--timeout DURATION", values.duration, 30.0,
         "how long a one-shot command waits for the API server, or 0 for one try; default: 30s")
-    watch_timeout: float = _flag(
-        "--watch-timeout DURATION", values.period, 90.0,
-        "reconnect a watch that has been silent this long; default: 90s")
-    relist_period: float = _flag(
-        "--relist-period DURATION", values.period, 3600.0,
-        "list all Nodes afresh about this often; default: 1h")
 
-    # Mapping
+    # Role and mapping
     role: Role = _flag(
         "--role ROLE", lambda text: ROLES[values.one_of(*ROLES)(text)], CONTROL_PLANE,
         "control-plane, gateway, or node (an agent on each); default: control-plane")
@@ -108,7 +102,7 @@ class Config:
         "--aggregator-routing", values.boolean, False,
         "the API server has --enable-aggregator-routing, so doctor and the probe dial no ClusterIP")
 
-    # The kernel
+    # Netfilter
     backend: str = _flag(
         "--backend NAME", values.one_of(*BACKENDS), "auto",
         "auto, nftables, iptables, iptables-nft or iptables-legacy; default: auto")
@@ -118,6 +112,8 @@ class Config:
     max_chain_rules: int = _flag(
         "--max-chain-rules N", values.integer(0, 10**9), 512,
         "split the iptables chain above this many rules, or 0 for never; default: 512")
+
+    # The tunnel
     vpn_interface: str | None = _flag(
         "--vpn-interface NAME", values.interface_name, None,
         "the tunnel; default: tun0, or clusternet with --wireguard")
@@ -135,11 +131,8 @@ class Config:
     seal: bool = _flag(
         "--seal", values.boolean, False,
         "let nothing into a control plane by the tunnel but answers; always so with --wireguard")
-    resync_period: float = _flag(
-        "--resync-period DURATION", values.period, 30.0,
-        "how often to look for drift unprompted; default: 30s")
 
-    # The mesh
+    # WireGuard
     wireguard: bool = _flag(
         "--wireguard", values.boolean, False, "be the tunnel too, by gateways or by an agent on each node")
     cluster_cidrs: tuple[Network, ...] = _flag(
@@ -169,7 +162,14 @@ class Config:
         "--member-ttl DURATION", values.period, 300.0,
         "how long peers keep a replica or gateway that neither renews its Lease nor is heard; default: 5m")
 
-    # What we tell
+    # Logs
+    log_format: str | None = _flag(
+        "--log-format FORMAT", values.one_of("json", "console"), None,
+        "json or console; default: console on a terminal, else json")
+    log_debug: bool = _flag(
+        "--log-debug", values.boolean, False, "log each change of a Node, field by field")
+
+    # The running sidecar
     metrics_address: tuple[str, int] | None = _flag(
         "--metrics-address [HOST]:PORT", values.listen_address, ("", 8090),
         "serves /metrics, /healthz and /readyz, or 0 for off; default: :8090")
@@ -181,11 +181,17 @@ class Config:
         "connect to every kubelet this often; default: 0, never")
     events: bool = _flag(
         "--events", values.boolean, False, "record an Event on a Node when its problem begins or ends")
-    log_format: str | None = _flag(
-        "--log-format FORMAT", values.one_of("json", "console"), None,
-        "json or console; default: console on a terminal, else json")
-    log_debug: bool = _flag(
-        "--log-debug", values.boolean, False, "log each change of a Node, field by field")
+    watch_timeout: float = _flag(
+        "--watch-timeout DURATION", values.period, 90.0,
+        "reconnect a watch that has been silent this long; default: 90s")
+    relist_period: float = _flag(
+        "--relist-period DURATION", values.period, 3600.0,
+        "list all Nodes afresh about this often; default: 1h")
+    resync_period: float = _flag(
+        "--resync-period DURATION", values.period, 30.0,
+        "how often to look for drift unprompted; default: 30s")
+
+    # For single commands
     output: str = _flag(
         "--output FORMAT", values.one_of("text", "json"), "text", "text or json; default: text",
         "plan", "status", "doctor")

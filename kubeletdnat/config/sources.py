@@ -17,12 +17,16 @@ FLAGS: dict[str, Flag] = {
 # The help text has a heading above each of these flags.
 _HEADINGS = {
     "kubeconfig": "where Nodes come from",
-    "role": "mapping",
+    "role": "role and mapping",
     "remote_networks": "remote networks",
-    "backend": "the kernel",
+    "backend": "netfilter",
+    "vpn_interface": "the tunnel",
     "wireguard": "WireGuard",
-    "metrics_address": "metrics and logs",
+    "log_format": "logs",
+    "metrics_address": "the running sidecar",
 }
+# Every command accepts the flags under these headings, but they are this one's own.
+_OWN_HEADINGS = {"run": "the running sidecar", "prepare": "remote networks"}
 
 # Kubernetes sets these for each Service in the pod's namespace, and ours are named kubeletdnat-something.
 _LINK_NAME = re.compile(
@@ -37,9 +41,11 @@ AS_KUBERMATIC = "is_kubermatic"
 
 
 def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    own_heading = _OWN_HEADINGS.get(command, f"flags of {command}")
+    own = parser.add_argument_group(own_heading)  # the help text has the groups in the order of their making
     for attribute, flag in FLAGS.items():
-        if attribute in _HEADINGS:
-            group = parser.add_argument_group(_HEADINGS[attribute])
+        if heading := _HEADINGS.get(attribute):
+            group = own if heading == own_heading else parser.add_argument_group(heading)
         if flag.commands and command not in flag.commands:
             continue
         names = ["-o", flag.name] if attribute == "output" else [flag.name]
@@ -47,7 +53,7 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
         if flag.metavar:
             options = {"action": "append", "metavar": flag.metavar.removesuffix("...")}
         text = flag.help + ("; repeatable" if flag.repeats else "")
-        (parser if flag.commands else group).add_argument(*names, dest=attribute, help=text, **options)
+        (own if flag.commands else group).add_argument(*names, dest=attribute, help=text, **options)
 
 
 def split_switches(arguments: list[str]) -> tuple[list[str], Given]:

@@ -1,6 +1,6 @@
 """Our metrics. Every label has a fixed set of values, so the series do not grow with the fleet.
 
-A test holds docs/metrics.md to this file.
+A test holds docs/reference.md to this file.
 """
 
 import platform

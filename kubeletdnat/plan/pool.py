@@ -27,7 +27,7 @@ MOST_PROBES = 1024
 def sequence(target: Address, config: Config) -> Iterator[int]:
     """The access addresses that a target tries, as numbers.
 
-    This is a format: the two ends of a tunnel may run different versions. See docs/mapping.md.
+    This is a format: the two ends of a tunnel may run different versions. See README.md.
     """
     natural = int(natural_access_address(target, config))
     yield natural

@@ -1,4 +1,4 @@
-"""Fixtures for tests in the lab. docs/lab.md describes them."""
+"""Fixtures for tests in the lab. tests/lab/README.md describes them."""
 
 import pytest
 

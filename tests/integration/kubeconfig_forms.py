@@ -14,7 +14,7 @@ USER, CLUSTER, CONTEXT = "users.0.user", "clusters.0.cluster", "contexts.0.conte
 EXEC, UNUSED = f"{USER}.exec", "users.1.user"
 ABSENT = object()
 
-# The rows of "Differences from kubectl" in docs/api-access.md.
+# The rows of "Differences from kubectl" in kubeletdnat/cluster/README.md.
 UNREAD = "A wrong value in a field that is not used"
 HEADER = "A wrong `apiVersion` or `kind`"
 TWICE = "A name twice in one list"

@@ -81,7 +81,7 @@ def test_random_mixtures_of_harmless_forms_give_the_same_user_as_with_kubectl(ap
 
 
 def test_the_docs_list_exactly_the_differences_from_kubectl(forms):
-    page = (CHECKOUT / "docs/api-access.md").read_text()
+    page = (CHECKOUT / "kubeletdnat/cluster/README.md").read_text()
     section = page.partition("## Differences from kubectl")[2].partition("\n## ")[0]
     listed = re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:]
     found = {form.difference for family in FAMILIES for form in getattr(forms, family)()}

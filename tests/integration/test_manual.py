@@ -268,7 +268,7 @@ def test_the_openvpn_server_carries_exec_and_a_webhook_over_tcp_alone(world):
         "tcp sport { 443, 6443 } accept; tcp dport { 443, 6443 } accept; }; }\n"
     )
     world.follow(
-        "openvpn.md", "Make the certificates", "Install the gateway", "Add the server and the sidecar"
+        "tunnels.md", "Make the certificates", "Install the gateway", "Add the server and the sidecar"
     )
     eventually(world.what_works, 120, equals=BOTH)
     assert (
@@ -282,7 +282,7 @@ def test_openvpn_is_upgraded_and_uninstalled_in_the_same_way(world):
     eventually(world.what_works, 120, equals=BOTH)
 
     world.follow("upgrading.md", "Uninstall")
-    world.follow("openvpn.md", "Upgrade and uninstall")
+    world.follow("tunnels.md", "Upgrade and uninstall")
     left = world.seed.api.kubectl(
         "get", "deployments,services,secrets,configmaps", "--all-namespaces", "--output=name"
     )

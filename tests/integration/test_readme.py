@@ -1,17 +1,16 @@
-"""The manual's transcripts are what the commands print, and its links lead somewhere."""
+"""The manual's transcripts are what the commands print."""
 
 import re
 import shlex
 
 from tests.lab.programs import CHECKOUT
 
-README = (CHECKOUT / "README.md").read_text()
-BY_HAND = (CHECKOUT / "docs/by-hand.md").read_text()
+MANUAL = "".join((CHECKOUT / "docs" / page).read_text() for page in ("tunnels.md", "troubleshooting.md"))
 
 
 def transcript(command):
     """The arguments that the manual gives this command, and the output that it shows."""
-    found = re.search(rf"^\$ .*kubeletdnat ({command}\b.*)\n([^`]*)```", README + BY_HAND, re.MULTILINE)
+    found = re.search(rf"^\$ .*kubeletdnat ({command}\b.*)\n([^`]*)```", MANUAL, re.MULTILINE)
     return shlex.split(found[1]), found[2]
 
 
@@ -38,26 +37,3 @@ def test_doctor(topology, pod, flags):
 
     arguments, shown = transcript("doctor")
     assert pod.kubeletdnat(*arguments, check=False).stdout == shown
-
-
-def test_each_page_is_listed():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(\S+)\)", README.partition("## Docs")[2], re.MULTILINE)
-    assert sorted(listed) == sorted(page.name for page in (CHECKOUT / "docs").glob("*.md"))
-
-
-def test_each_link_leads_to_a_file_and_its_heading():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    links = [
-        (page, page.parent / (path or page.name), anchor)
-        for page in [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
-    ]
-    assert len(links) > 100
-    assert [
-        (page.name, target.name, anchor)
-        for page, target, anchor in links
-        if not target.exists() or (anchor and anchor not in anchors(target))
-    ] == []

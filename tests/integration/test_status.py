@@ -50,7 +50,7 @@ def test_the_table_and_the_json_of_a_control_plane(pod):
     (problem,) = document["nodes"][1]["problems"]
     assert (problem["reason"], problem["holder"]) == ("clash", "worker")
 
-    manual = (CHECKOUT / "docs/troubleshooting.md").read_text()
+    manual = (CHECKOUT / "docs/reference.md").read_text()
     assert [key for key in (*document, *document["nodes"][0], *problem) if f"`{key}`" not in manual] == []
 
 

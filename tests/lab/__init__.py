@@ -1,4 +1,4 @@
-"""Real Kubernetes components and real packets, in throw-away namespaces. See docs/lab.md."""
+"""Real Kubernetes components and real packets, in throw-away namespaces. See README.md."""
 
 from .addresses import ACCESS_V4, ACCESS_V6, KUBELET_PORT, access_address
 from .apiserver import ApiServer

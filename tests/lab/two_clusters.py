@@ -74,7 +74,7 @@ class TwoClusters:
     def follow(self, page: str, *headings: str) -> str:
         """Runs the `sh` blocks of a page of the manual in one shell: all, or those under these headings."""
         text = (CHECKOUT / "docs" / page).read_text()
-        sections = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", text, re.MULTILINE | re.DOTALL))
+        sections = dict(re.findall(r"^##+ (.*?)\n(.*?)(?=^##+ |\Z)", text, re.MULTILINE | re.DOTALL))
         chosen = "".join(sections[heading] for heading in headings or sections)
         blocks = re.findall(r"^```sh\n(.*?)^```", chosen, re.MULTILINE | re.DOTALL)
         assert blocks, f"{page} has no commands under {headings}"

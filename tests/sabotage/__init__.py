@@ -1,1 +1,1 @@
-"""Breaks real paths at random, and holds `doctor` to what real packets show. See docs/troubleshooting.md."""
+"""Breaks real paths at random, and holds `doctor` to what real packets show. See README.md."""

@@ -1,4 +1,4 @@
-"""A seeded, bounded chaos run with the product at both ends of the tunnel. See docs/soak.md.
+"""A seeded, bounded chaos run with the product at both ends of the tunnel. See README.md.
 
 It sees the product only from outside, and imports none of it.
 """

@@ -60,7 +60,7 @@ def _show(report: Report) -> None:
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m tests.soak", description="The chaos run: docs/soak.md.")
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description="See tests/soak/README.md.")
     parser.add_argument("--faults", type=_positive, default=1000, help="over all runs (default: 1000)")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="(default: a new one)")
     parser.add_argument("--topology", action="append", choices=SHARES, help="repeatable (default: all)")

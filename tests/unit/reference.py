@@ -1,4 +1,4 @@
-"""The mapping as docs/mapping.md states it, recomputed from nothing, with none of the planner's code."""
+"""The mapping as kubeletdnat/plan/README.md states it, recomputed with none of the planner's code."""
 
 import hashlib
 from ipaddress import ip_address

@@ -174,9 +174,49 @@ def test_bad_go_flags_are_refused(arguments, complaint):
 
 
 def test_the_manual_lists_every_flag_as_the_help_text_does():
-    page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     documented = re.findall(r"^\| `(--.+?)` \| (.+) \|$", page.replace("\\|", "|"), re.MULTILINE)
     assert documented == [
         (f"{flag.name} {flag.metavar}".strip(), flag.help) for flag in sources.FLAGS.values()
     ]
     assert re.findall(r"^\| `kubeletdnat (\w+)", page, re.MULTILINE) == list(parser.COMMANDS)
+
+
+def help_sections(command, capsys):
+    """The flags under each heading of a command's help text, in order."""
+    with pytest.raises(SystemExit):
+        parser.parse([command, "--help"])
+    sections = re.findall(r"^(\w.*):\n((?:  .*\n)+)", capsys.readouterr().out, re.MULTILINE)
+    flags = {heading: re.findall(r"^  (?:-o.*, )?(--[\w-]+)", text, re.M) for heading, text in sections}
+    return {heading: names for heading, names in flags.items() if names}
+
+
+@pytest.mark.parametrize(
+    ("command", "heading", "own"),
+    [
+        ("run", "the running sidecar", ["--metrics-address", "--ready-timeout", "--probe-period"]),
+        ("reconcile", "where Nodes come from", ["--kubeconfig"]),
+        ("prepare", "remote networks", ["--remote-network", "--keep-local"]),
+        ("plan", "flags of plan", ["--output", "--exit-code"]),
+        ("render", "flags of render", ["--format"]),
+        ("status", "flags of status", ["--output"]),
+        ("doctor", "flags of doctor", ["--output"]),
+        ("cleanup", "flags of cleanup", ["--purge"]),
+    ],
+)
+def test_help_shows_a_commands_own_flags_first(command, heading, own, capsys):
+    first, flags = next(iter(help_sections(command, capsys).items()))
+    assert (first, flags[: len(own)]) == (heading, own)
+
+
+@pytest.mark.parametrize("command", parser.COMMANDS)
+def test_help_has_each_shared_flag_under_the_heading_that_the_manual_gives_it(command, capsys):
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    shared = page.partition("\n## Flags\n")[2].partition("### For single commands")[0]
+    documented = {
+        heading.lower(): re.findall(r"^\| `(--[\w-]+)", table, re.MULTILINE)
+        for heading, table in re.findall(r"^### (.*)\n\n((?:\|.*\n)+)", shared, re.MULTILINE)
+    }
+    shown = help_sections(command, capsys)
+    shown.pop(f"flags of {command}", None)
+    assert {heading.lower(): flags for heading, flags in shown.items()} == documented

@@ -232,4 +232,4 @@ def test_reassign_fills_a_network_before_it_calls_it_full():
 def test_the_probe_sequence_is_the_documented_format(target, network, expected):
     tried = islice(sequence(ip_address(target), configure("--on-clash reassign", network)), 4)
     assert ", ".join(str(ip_address(number)) for number in tried) == expected
-    assert expected in (Path(__file__).parents[2] / "docs/mapping.md").read_text()
+    assert expected in (Path(__file__).parents[2] / "kubeletdnat/plan/README.md").read_text()

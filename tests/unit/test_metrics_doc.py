@@ -1,4 +1,4 @@
-"""docs/metrics.md says what the code exports."""
+"""docs/reference.md says what the code exports."""
 
 import re
 from ipaddress import ip_address, ip_network
@@ -11,7 +11,7 @@ from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.gateways import GatewayPeer, Gateways
 from kubeletdnat.sync.status import Status
 
-PAGE = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 # Any text can be in these, so the page does not list their values.
 OPEN_LABELS = {"version", "python", "backend", "role", "gateway", "holder"}
 
@@ -31,7 +31,7 @@ def exported(**settings):
 
 def rows(heading):
     """The words in backticks, or else the text, of each cell of the table under a heading."""
-    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    section = PAGE.partition(f"### {heading}\n")[2].partition("\n#")[0]
     lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| `")]
     return [[re.findall(r"`(.+?)`", cell) or cell.split() for cell in line] for line in lines]
 

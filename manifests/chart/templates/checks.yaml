@@ -13,7 +13,7 @@
 {{- range list .Values.flags .Values.gateways.flags .Values.mesh.flags .Values.vpn.flags }}
 {{- range $flag, $_ := . }}
   {{- if not (hasKey $known $flag) }}
-    {{- fail (printf "%s is no flag of `kubeletdnat run`. See docs/flags.md." $flag) }}
+    {{- fail (printf "%s is no flag of `kubeletdnat run`. See docs/reference.md." $flag) }}
   {{- else if hasKey $ours $flag }}
     {{- fail (printf "Set %s, and not flags.%s." (get $ours $flag) $flag) }}
   {{- else if eq $flag "events" }}

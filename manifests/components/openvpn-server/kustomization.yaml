@@ -1,4 +1,4 @@
-# For the seed: an OpenVPN server on TCP, of which both ends are clients. See docs/openvpn.md.
+# For the seed: an OpenVPN server on TCP, of which both ends are clients. See docs/tunnels.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -1,4 +1,4 @@
-"""A hosted cluster as users have it, on the same pod and Service networks as its seed. See docs/lab.md."""
+"""A hosted cluster as users have it, on the same pod and Service networks as its seed. See ../README.md."""
 
 from .cluster import HostedCluster
 from .probes import PROBES
