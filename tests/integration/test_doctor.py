@@ -66,7 +66,9 @@ def test_both_ends_of_a_healthy_path_pass_and_nothing_changes(topology, gateway,
     assert "translated to fd00:254::11" in near.steps["connect"]["detail"]
     assert far.steps.keys() - near.steps.keys() == {"filters", "forwarding"}
 
-    manual = "".join((CHECKOUT / "docs" / page).read_text() for page in ("troubleshooting.md", "reference.md"))
+    manual = "".join(
+        (CHECKOUT / "docs" / page).read_text() for page in ("troubleshooting.md", "reference.md")
+    )
     for name in (*far.steps, *near.steps, *near.document, *near.steps["api"]):
         assert f"`{name}`" in manual
 
