@@ -39,7 +39,7 @@ FILL_IN = """
 
 
 def helm(chart: Path, *options: str) -> list[Object]:
-    command = [HELM, "template", "any", chart, "--namespace=kubeletdnat", *options]
+    command: list[str | Path] = [HELM, "template", "any", chart, "--namespace=kubeletdnat", *options]
     return list(filter(None, yaml.safe_load_all(subprocess.check_output(command, text=True))))
 
 
