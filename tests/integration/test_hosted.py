@@ -46,7 +46,8 @@ def world(hosted):
 @pytest.fixture(scope="class", params=BACKENDS)
 def ends(world, request):
     """The sidecar and the gateway, for the tests of one class."""
-    with world.seed.uninterrupted(), world.product(*REMOTE, "--backend", request.param) as ends:
+    flags = *REMOTE, "--backend", request.param, "--allowed-port=any"
+    with world.seed.uninterrupted(), world.product(*flags) as ends:
         yield ends
 
 

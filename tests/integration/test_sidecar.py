@@ -121,7 +121,7 @@ def test_a_replacement_keeps_the_rule_that_it_shares_with_a_dead_node(topology, 
 
 def test_a_node_that_claims_what_is_not_its_own_harms_nobody(topology, pod, api, start):
     topology.add_node("honest", internal="10.1.1.11", external="192.0.2.101")
-    sidecar = start()
+    sidecar = start("--allowed-port=any")
     api_address, api_port = api.url.removeprefix("https://").split(":")
     topology.add_node("thief", internal="10.1.1.66", external="192.0.2.101")
     topology.add_node("usurper", internal="10.1.1.67", external=api_address, port=int(api_port))
