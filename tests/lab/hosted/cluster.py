@@ -63,7 +63,7 @@ class HostedCluster:
             "--node-access-network",
             ACCESS_V4,
         ]
-        role, _ = yaml.safe_load_all((MANIFESTS / "components/service-checks/rbac.yaml").read_text())
+        role, *_ = yaml.safe_load_all((MANIFESTS / "components/service-checks/rbac.yaml").read_text())
         self._doctors_kubeconfig = self.api.kubeconfig("doctor", [*READ_NODES, *role["rules"]])
         self.control_plane.spawn(
             find("kube-controller-manager"),
