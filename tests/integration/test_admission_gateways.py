@@ -3,8 +3,8 @@
 import pytest
 
 from tests.lab import eventually
-from tests.lab.accounts import LEASES, Accounts
-from tests.lab.client import ApiError, Client
+from tests.lab.accounts import LEASES, Accounts, refusal
+from tests.lab.client import Client
 from tests.lab.manifests import NAMESPACE, build
 
 GATEWAY, MEMBER = {"kubeletdnat.io/gateway": "true"}, {"kubeletdnat.io/member": "true"}
@@ -22,17 +22,6 @@ BY_POLICY, BY_ROLE = "a gateway may write only Leases", "cannot "
 def lease(name, labels, version=""):
     metadata = {"name": name, "labels": labels, "resourceVersion": version}
     return {"metadata": metadata, "spec": {"holderIdentity": f"after-{version}"}}
-
-
-def refusal(client, *request):
-    """Empty if it is allowed."""
-    try:
-        client.request(*request)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return str(error)
-    return ""
 
 
 @pytest.fixture

@@ -90,7 +90,11 @@ def test_each_flag_and_its_variable_take_the_same_values_to_the_same_effect(host
     for (call, (old_status, old_text, _)), (status, text, errors) in zip(promised, now, strict=True):
         assert status == old_status, (call, errors)
         if old_text.startswith("{"):
-            assert set(leaves(json.loads(old_text))) <= set(leaves(json.loads(text))), call
+            lost = set(leaves(json.loads(old_text))) - set(leaves(json.loads(text)))
+            if re.search("remote.network", str(call), re.IGNORECASE):
+                # A corrected result: the loser of a clash has no problem if a remote network carries it.
+                lost = {leaf for leaf in lost if not leaf[0].startswith(".nodes[].problems[]")}
+            assert lost == set(), call
 
 
 def test_the_controller_takes_each_flag_in_the_syntax_of_go(host):

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from tests.lab import eventually, manifests, release
-from tests.lab.accounts import BINDINGS, BOARDS, GATEWAYS, POLICIES, REPLICAS, Accounts
-from tests.lab.client import ApiError, Client
+from tests.lab.accounts import BINDINGS, BOARDS, GATEWAYS, POLICIES, REPLICAS, Accounts, refusal
+from tests.lab.client import Client
 from tests.lab.manifests import MANIFESTS, NAMESPACE, build, of_kind
 from tests.lab.programs import find
 
@@ -22,13 +22,7 @@ def client_of(api, user):
 
 
 def may(client, *request):
-    try:
-        client.request(*request)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return False
-    return True
+    return not refusal(client, *request)
 
 
 def shipped(name):

@@ -1,10 +1,11 @@
 """The identities of the shipped manifests on a lab API server, and the product running as each."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from . import manifests, rbac
 from .apiserver import ApiServer
+from .client import ApiError, Client
 from .host import Host
 from .manifests import NAMESPACE
 from .nodes import Object
@@ -27,6 +28,17 @@ _COLLECTIONS = {
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 POLICIES, BINDINGS = (_COLLECTIONS[f"ValidatingAdmissionPolicy{kind}"] for kind in ("", "Binding"))
 REPLICAS, GATEWAYS = BOARDS = ("kubeletdnat-replicas", "kubeletdnat-gateways")
+
+
+def refusal(client: Client, *request: Any) -> str:
+    """Empty if it is allowed."""
+    try:
+        client.request(*request)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return str(error)
+    return ""
 
 
 class Accounts:
