@@ -90,7 +90,7 @@ def merge(leased: Mapping[str, Member], posted: Mapping[str, Member]) -> dict[st
     """A member takes down what it posted once its Lease is current. But a name is its Lease's holder's."""
     members = {**posted, **leased}
     for name in leased.keys() & posted.keys():
-        if (lease := leased[name]).announcement.key == posted[name].announcement.key:
+        if (lease := leased[name]).is_nobody or lease.announcement.key == posted[name].announcement.key:
             members[name] = msgspec.structs.replace(
                 posted[name], created=lease.created, version=lease.version
             )

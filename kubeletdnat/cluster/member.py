@@ -29,6 +29,8 @@ SETTINGS_ANNOTATION = "kubeletdnat.io/settings"
 MOST_LISTED, LONGEST_TROUBLE = 64, 400
 # A member has one in each family. With no limit, one Lease could claim the whole member network.
 _MOST_ADDRESSES = 4
+# The API server holds a Lease to this, but not what is posted on a board.
+_LONGEST_TTL = 2**31 - 1
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -74,6 +76,11 @@ class Member(msgspec.Struct, frozen=True):
     @property
     def is_on_board(self) -> bool:
         return bool(self.posted)
+
+    @property
+    def is_nobody(self) -> bool:
+        """A webhook may strip a Lease of its annotations. Such a Lease holds no name."""
+        return not self.announcement.key
 
 
 class Gateway(Member, frozen=True):
@@ -121,7 +128,7 @@ def decode_member(raw: bytes | memoryview | msgspec.Raw, kind: type[Member] = Me
             *(notes.get(name, "") for name in (KEY_ANNOTATION, ENDPOINT_ANNOTATION, PORT_ANNOTATION))
         ),
         addresses=tuple(filter(None, notes.get(ADDRESSES_ANNOTATION, "").split(",", _MOST_ADDRESSES - 1))),
-        ttl=spec.lease_duration_seconds or 0,
+        ttl=min(max(spec.lease_duration_seconds or 0, 0), _LONGEST_TTL),
         version=metadata.resource_version,
         holder=(spec.holder_identity or "")[:253],
         report=Report(

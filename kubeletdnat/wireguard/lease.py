@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from kubeletdnat.cluster import board, watch
-from kubeletdnat.cluster.api.failures import UNDECODABLE
+from kubeletdnat.cluster.api.failures import UNDECODABLE, ConflictError
 from kubeletdnat.cluster.member import (
     ADDRESSES_ANNOTATION,
     KINDS,
@@ -27,7 +27,7 @@ from kubeletdnat.cluster.member import (
     decode_member,
     leases,
 )
-from kubeletdnat.cluster.node import Announcement
+from kubeletdnat.cluster.node import SILENT, Announcement
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError
 from kubeletdnat.wireguard.announce import annotations_of
@@ -42,7 +42,6 @@ _PATIENCE, _LONGEST_WRITE = 1.0, 35.0
 _MOST_OFFSETS_TRIED = 1024
 # All that is posted must fit into one object's 256 KiB of annotations.
 _MOST_POSTED = 48
-_CONFLICT = 409
 
 log = logging.getLogger(__name__)
 
@@ -103,16 +102,15 @@ class OwnLease:
             stored = (
                 call("PUT", f"{self._leases.path}/{held.name}") if held else call("POST", self._leases.path)
             )
-        except ApiError as error:
-            if error.status != _CONFLICT:  # with a real write, which has passed
-                raise
-        else:
-            _require_all_of(stored, lease)
+        except ConflictError:  # with a real write, which has passed
+            return
+        _require_all_of(stored, lease)
 
     def withdraw(self) -> None:
         """The Lease goes first. If it cannot, what we posted goes on saying that we have left."""
-        for lease in filter(self._is_ours, watch.list_all(self._client, self._leases, 0).values()):
-            self.delete(lease)
+        for lease in watch.list_all(self._client, self._leases, 0).values():
+            if self._is_ours(lease) or (lease.name == self.name and lease.is_nobody):
+                self.delete(lease)
         if self._is_posted and self.name:
             board.take_down(self._client, self._label, self.name)
         log.info("withdrew our announcement")
@@ -150,7 +148,7 @@ class OwnLease:
         _, wanted = decode_member(msgspec.json.encode(lease))
         held = watch.list_all(self._client, self._leases, 0).get(wanted.name)
         call = partial(self._client.call, timeout=_LONGEST_WRITE)
-        if held and not self._is_ours(held):
+        if held and not (held.is_nobody or self._is_ours(held)):
             raise _TakenError(f"{wanted.name} is taken")
         if held:
             self._warn_of_a_twin(held, wanted.announcement)
@@ -159,8 +157,8 @@ class OwnLease:
         else:
             try:
                 stored = call("POST", self._leases.path, body=lease)
-            except ApiError as error:
-                if error.status != _CONFLICT or keeps_name:
+            except ConflictError as error:
+                if keeps_name:
                     raise
                 if is_retry:  # by the other kind of member, whose Leases we did not list
                     raise _TakenError(str(error)) from None
@@ -172,14 +170,15 @@ class OwnLease:
     def _outdated(self, name: str, members: Collection[Member]) -> list[str]:
         """What we posted under another name, and the least recently posted of too many."""
         kind = KINDS[self._label]
-        others = [each for each in members if type(each) is kind and each.is_on_board and each.name != name]
-        others.sort(key=lambda each: each.posted, reverse=True)
+        posted = {each.name: each for each in members if type(each) is kind and each.is_on_board}
+        posted.pop(name, None)
+        others = sorted(posted.values(), key=lambda each: each.posted, reverse=True)
         return [
             each.name for place, each in enumerate(others) if place >= _MOST_POSTED or self._is_ours(each)
         ]
 
     def _warn_of_a_twin(self, held: Member, announcement: Announcement) -> None:
-        if self._renewed_as and held.announcement not in (self._renewed_as, announcement):
+        if self._renewed_as and held.announcement not in (self._renewed_as, announcement, SILENT):
             log.warning(
                 "another process announces our key; replicas must not share a --key-file",
                 extra={"fields": {"lease": held.name, "endpoint": held.announcement.endpoint}},
@@ -195,7 +194,7 @@ class OwnLease:
         offsets = [1 + (start + step) % count for step in range(min(count, _MOST_OFFSETS_TRIED))]
         held, free = [], []
         for offset in offsets if self._offset is None else [self._offset, *offsets]:
-            if not (holder := holders.get(self._name(offset))):
+            if not (holder := holders.get(self._name(offset))) or holder.is_nobody:
                 free.append(offset)
             elif self._is_ours(holder):
                 held.append(offset)

@@ -9,7 +9,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import msgspec
@@ -72,6 +72,9 @@ class Liveness:
             moved = [name for name, old in self._records.items() if old.is_deleted and _key(old) in keys]
             for name, member in {**dict.fromkeys(moved), **changes}.items():
                 old = self._records.pop(name, None)
+                if member and old and old.is_expired and _is_remnant(member, old.member):
+                    self._records[name] = replace(old, member=member)
+                    continue
                 if member:
                     self._records[name] = _Record(member, now + self._ttl(member) / 2)
                 elif old and not (old.is_expired or old.member.report.is_leaving or _key(old) in keys):
@@ -152,6 +155,11 @@ def _is_heard(record: _Record, received: Mapping[str, int]) -> bool:
     """Since the last look. The count begins again when a peer is replaced."""
     before, record.received = record.received, received.get(_key(record), 0)
     return record.received not in (0, before)
+
+
+def _is_remnant(member: Member, before: Member) -> bool:
+    """When a posting or a Lease goes, the other of the two shows. That is no sign of life."""
+    return member.version in ("", before.version) and member.posted in ("", before.posted)
 
 
 def _without_renewal(member: Member) -> Member:

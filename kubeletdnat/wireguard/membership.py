@@ -190,7 +190,9 @@ class Membership:
 
     def _report(self, standing: Standing | None) -> Report:
         if not standing:
-            return Report()
+            # The first round has yet to take over the open questions of the process before us.
+            own = (each for each in self.roster.alive() if each.announcement.key == self._key)
+            return Report(asks=next((each.report.asks for each in own), ()))
         return msgspec.structs.replace(standing.report, is_leaving=not standing.can_forward)
 
     def _hears(self, standing: Standing) -> set[str]:

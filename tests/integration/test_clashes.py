@@ -12,9 +12,10 @@ import pytest
 
 from tests.integration.files import from_file
 from tests.integration.patient import Diagnosis, Patient
-from tests.lab import ACCESS_V4, eventually, node
+from tests.lab import ACCESS_V4, consistently, eventually, node
 from tests.lab.gateways import Gateways
-from tests.lab.mesh import PATIENCE
+from tests.lab.mesh import PATIENCE, RIGHTS
+from tests.lab.rbac import READ_NODES
 from tests.lab.release import OLD
 
 # Two pairs. In each, the first is the older.
@@ -149,6 +150,29 @@ def test_of_ten_thousand_connects_none_reaches_another_node_or_the_seed(lab, api
     assert world.seen("handover", world.without) == world.seen("other flags", world.without) == {"refused"}
     assert not world.without.host.ask("10.2.0.1", timeout=0.1)
     assert world.strays(), "the counter sees nothing"
+
+
+def test_a_restarted_sidecar_keeps_its_questions_while_it_waits_for_the_nodes(lab, api):
+    world = Clashes(lab, api)
+    replica = world.without
+    user = f"mesh-{replica.role}"
+
+    def metadata():
+        return world.leases()[replica.known_key]["metadata"]
+
+    with world.gateway.agent.paused():
+        world.delete("a-old")
+        asks = eventually(lambda: metadata()["annotations"].get("kubeletdnat.io/asks"))
+        replica.agent.process.kill()
+        before = metadata()["resourceVersion"]
+        api.grant(user, [rule for rule in RIGHTS[replica.role] if rule not in READ_NODES])
+        replica.start()
+        eventually(lambda: metadata()["resourceVersion"] != before, PATIENCE)
+        assert metadata()["annotations"].get("kubeletdnat.io/asks") == asks
+        api.grant(user, RIGHTS[replica.role])
+        eventually(lambda: replica.agent.logs(node="b-new", reason="unconfirmed"), PATIENCE)
+        consistently(lambda: not replica.host.ask(NODES["b-new"]), 2)
+    eventually(lambda: replica.host.ask(NODES["b-new"]), PATIENCE, equals="b-new")
 
 
 def test_the_commands_tell_why_a_node_is_held_back_and_see_no_drift(lab, api):

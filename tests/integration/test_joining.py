@@ -78,7 +78,8 @@ def test_a_gateway_is_replaced_and_the_dead_are_cleared_away_while_leases_are_de
     (replica,), (old,) = world.replicas, world.gateways
     grant_rights(world)
     with closing(WebhookServer(api, api.host, ["127.0.0.1"])) as webhook:
-        webhook.allows = lambda request: False
+        # The code of a name that is taken.
+        webhook.allows, webhook.code = lambda request: False, 409
         with CatchAll(api, "https://127.0.0.1:8443", resources=["leases"]):
             world.start(*BRIEF)
             doomed, new = world.add_gateway(), world.add_gateway()
@@ -93,17 +94,19 @@ def test_a_gateway_is_replaced_and_the_dead_are_cleared_away_while_leases_are_de
             assert world.unreached() == []
 
 
-def test_a_webhook_that_strips_our_label_does_not_hide_us(lab, api):
+@pytest.mark.parametrize("part", ["labels", "annotations"])
+def test_a_webhook_that_strips_our_lease_does_not_hide_us(lab, api, part):
     world = Gateways.of(lab, api, gateways=1)
     grant_rights(world)
     with closing(WebhookServer(api, api.host, ["127.0.0.1"])) as webhook:
-        webhook.patch = [{"op": "add", "path": "/metadata/labels", "value": {}}]
+        webhook.patch = [{"op": "add", "path": f"/metadata/{part}", "value": {"team": "a"}}]
         with CatchAll(api, "https://127.0.0.1:8443", kinds=[MUTATING], resources=["leases"]):
             for machine in everyone(world):
                 machine.start(*BRIEF)
             eventually(world.unreached, 15, equals=[])
             names = [each["metadata"]["name"] for each in api.request("GET", LEASES)["items"]]
             assert sum(name.startswith("kubeletdnat") for name in names) == 2
+            assert not any("another process" in each.agent.process.output() for each in everyone(world))
 
 
 @pytest.mark.parametrize("refused", ["everybody", "gateways", "replicas"])

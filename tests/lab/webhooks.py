@@ -30,6 +30,7 @@ class WebhookServer:
         """`names` are those by which the API server calls it: addresses, or as `NAME.NAMESPACE.svc`."""
         self.port, self.delay = port, 0.0
         self.allows: Callable[[Object], bool] = lambda request: True
+        self.code = 403  # of a refusal
         self.patch: list[Object] = []  # which a mutating webhook applies
         self.requests: list[Object] = []
         identity = api.authority.issue("webhook", hosts=names)
@@ -65,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
         review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         webhook.requests.append(request := review.pop("request"))
         time.sleep(webhook.delay)
-        status = {"message": "not by our policy"}
+        status = {"message": "not by our policy", "code": webhook.code}
         response = {"uid": request["uid"], "allowed": webhook.allows(request), "status": status}
         if webhook.patch and request["object"]:
             response |= {

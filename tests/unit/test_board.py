@@ -60,3 +60,14 @@ def test_the_board_speaks_for_a_lease_with_the_same_key_and_takes_no_other():
         "a", "old", ours.announcement, version="7", posted="now"
     )
     assert merge({"a": lease}, {"a": Member("a", "", Announcement("other"), posted="now")}) == {"a": lease}
+
+
+def test_a_lease_that_has_lost_its_key_does_not_hide_a_posting():
+    ours = Member("a", announcement=Announcement("key"), posted="now")
+    assert merge({"a": Member("a", version="7")}, {"a": ours})["a"].announcement == ours.announcement
+
+
+@given(st.integers() | st.just(10**400))
+def test_a_posted_time_to_live_is_one_that_a_lease_could_have(seconds):
+    (found,) = members({key: text.replace("300", str(seconds)) for key, text in POSTED.items()}).values()
+    assert 0 <= found.ttl < 2**31

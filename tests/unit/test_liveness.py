@@ -164,3 +164,17 @@ def test_whatever_fails_the_living_stay_and_in_the_end_the_dead_go(seed):
     world.is_api_up = world.is_watch_up = True
     world.wait(2 * TTL, *living)
     assert world.alive == set(living)
+
+
+@pytest.mark.parametrize("remnant", [{"version": "7"}, {"posted": "then"}])
+def test_what_is_left_of_a_dead_member_does_not_bring_it_back(world, remnant):
+    def announce(**signs):
+        world.leases["b"] = Member("b", announcement=Announcement("b"), ttl=TTL, **signs)
+        world.liveness.hear({"b": world.leases["b"]}, world.now)
+
+    announce(version="7", posted="then")
+    world.wait(2 * TTL, "a")
+    announce(**remnant)
+    assert world.alive == {"a"}
+    announce(version="7", posted="now")
+    assert world.alive == {"a", "b"}

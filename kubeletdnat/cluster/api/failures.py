@@ -35,6 +35,10 @@ class StaleVersionError(ApiError):
     """The server cannot go on from our resource version or continue token."""
 
 
+class ConflictError(ApiError):
+    """Another write to the object came first. A webhook's refusal is none, whatever code it chooses."""
+
+
 def may_pass(error: ApiError) -> bool:
     """Whether the failure can end without somebody changing the configuration."""
     if isinstance(error, TrustError):
@@ -75,7 +79,11 @@ def refusal(action: str, body: bytes, code: int | None = None, retry_after: str 
     elif code == 403 and not _BY_ADMISSION.search(status.message):
         message += f"; grant a role that may {action}"
     ahead_of_server = any(cause.reason == "ResourceVersionTooLarge" for cause in details.causes or ())
-    kind = StaleVersionError if code == 410 or ahead_of_server else ApiError
+    kind = ApiError
+    if code == 410 or ahead_of_server:
+        kind = StaleVersionError
+    elif code == 409 and not _BY_ADMISSION.search(status.message):
+        kind = ConflictError
     return kind(message, status=code, retry_after=_seconds(retry_after) or details.retry_after_seconds)
 
 
