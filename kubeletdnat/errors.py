@@ -14,10 +14,13 @@ class InputError(Exception):
 class ApiError(Exception):
     """A call to the API server failed. The kernel stays as it is, and the call may be tried again."""
 
-    def __init__(self, message: str, *, status: int | None = None, retry_after: float = 0) -> None:
+    def __init__(
+        self, message: str, *, status: int | None = None, retry_after: float = 0, action: str = ""
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after  # seconds, if the server asked for a pause
+        self.action = action  # what the server refused, in the words of RBAC
 
 
 class FailureLog:

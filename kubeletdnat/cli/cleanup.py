@@ -10,7 +10,7 @@ from kubeletdnat.wireguard import announce, keys
 def main(config: Config) -> int:
     links, backends, routes = remove_all(config)
     removed = [f"interface {name}" for name in links] + [f"rules from {name}" for name in backends]
-    removed += [count(routes, "route")] * bool(routes)
+    removed += [count(routes, "route")] if routes else []
     print(f"removed {', '.join(removed)}" if removed else "nothing to remove")
     if config.purge:
         _purge(config)

@@ -11,7 +11,7 @@ from kubeletdnat.cluster.services import Reader, Reference
 from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import subject
-from kubeletdnat.doctor.diagnosis import Cluster, diagnose
+from kubeletdnat.doctor.diagnosis import diagnose
 from kubeletdnat.doctor.findings import Finding, State
 
 _PATIENCE = 5.0  # for each answer of the API server, when it is asked only once
@@ -33,7 +33,7 @@ def main(config: Config, asked: str | None) -> int:
 
     has_api = config.nodes_file is None or config.kubeconfig or config.master
     reader = open_reader if has_api or isinstance(question, Reference) else None
-    node, findings = diagnose(config, question, Cluster(partial(read_cluster, config, _PATIENCE), reader))
+    node, findings = diagnose(config, question, partial(read_cluster, config, _PATIENCE), reader)
     first = next((step for step, finding in findings.items() if finding.state == State.BROKEN), None)
     if config.output == "json":
         steps = [

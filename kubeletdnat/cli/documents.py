@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from chains.addresses import Address, Destination
+from chains.addresses import Destination
 from chains.ruleset import Remap
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.members import announced
@@ -14,10 +14,6 @@ from kubeletdnat.plan.topology import Peer
 def destination(key: Destination) -> dict[str, object]:
     """A port of null stands for all traffic to the address."""
     return {"address": key.address, "port": key.port or None}
-
-
-def translation(key: Destination, to: Address) -> dict[str, object]:
-    return {**destination(key), "to": to}
 
 
 def problem(found: Problem) -> dict[str, object]:

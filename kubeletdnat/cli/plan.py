@@ -10,6 +10,7 @@ from kubeletdnat.cli.inspection import inspect
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
+from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.host import routes, sysctls
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.explain import NodeDiff, TranslationDiff, by_node
@@ -23,13 +24,13 @@ _Other = tuple[str, str, str]
 
 
 def main(config: Config) -> int:
-    desired, status, _ = inspect(config)
-    drift = status.drift
+    seen = inspect(config)
+    desired, status, drift = seen.desired, seen.status, seen.status.drift
     nodes, others = by_node(drift.rules.translations, desired, config), list(_others(desired, status))
     if config.output == "json":
-        print_json(_document(desired, config, status, nodes, others))
+        print_json(_document(seen, nodes, others))
     else:
-        print_lines(_lines(desired, config, status, nodes, others))
+        print_lines(_lines(seen, nodes, others))
     return THERE_ARE_CHANGES if config.exit_code and drift else 0
 
 
@@ -49,30 +50,20 @@ def _others(desired: Desired, status: KernelState) -> Iterator[_Other]:
     if drift.rules.rearranged:
         yield "fixed rules", "change", "the order of the translations, or the chains that hold them"
     for action, changed in zip(("add", "remove"), drift.routes, strict=True):
-        yield from (
-            ("routes", action, text)
-            for text in sorted(routes.describe(r, status.network.tunnel) for r in changed)
-        )
-    for setting in drift.peers.write:
-        action = "change" if setting.key in status.live_peers else "add"
-        yield (
-            "peers",
-            action,
-            f"{desired.peers[setting.key].name}: {', '.join(sorted(map(str, setting.allowed)))}",
-        )
+        texts = sorted(routes.describe(route, status.network.tunnel) for route in changed)
+        yield from (("routes", action, text) for text in texts)
+    for key, allowed, _ in drift.peers.write:
+        action = "change" if key in status.live_peers else "add"
+        yield "peers", action, f"{desired.peers[key].name}: {', '.join(sorted(map(str, allowed)))}"
     for key in drift.peers.remove:
-        yield (
-            "peers",
-            "remove",
-            ", ".join(sorted(map(str, status.live_peers[key].allowed))) or "one with no prefix",
-        )
+        prefixes = ", ".join(sorted(map(str, status.live_peers[key].allowed)))
+        yield "peers", "remove", prefixes or "one with no prefix"
     yield from (("sysctls", "change", f"{sysctls.dotted(name)} = 1") for name in drift.forwarding)
     yield from (("other backends", "remove", f"our rules in {name}") for name in drift.leftovers)
 
 
-def _document(
-    desired: Desired, config: Config, status: KernelState, nodes: list[NodeDiff], others: list[_Other]
-) -> dict[str, object]:
+def _document(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> dict[str, object]:
+    desired, status = seen.desired, seen.status
     captured = {"capturedConnections": list(map(documents.destination, status.captured))}
     return {
         "backend": status.backend,
@@ -91,20 +82,19 @@ def _document(
         ],
         "fields": {diff.node: diff.fields for diff in nodes if diff.fields},
         "other": [{"kind": kind, "action": action, "detail": text} for kind, action, text in others],
-        "refusedRoutes": status.refusals,
+        "refusedRoutes": desired.routing.refusals,
         "problems": [
             {"node": name, **documents.problem(problem)}
             for name, problems in sorted(desired.problems.items())
             for problem in problems
         ],
-        **documents.remote_networks(desired, config),
-        **(captured if config.remote_networks else {}),
+        **documents.remote_networks(desired, seen.config),
+        **(captured if seen.config.remote_networks else {}),
     }
 
 
-def _lines(
-    desired: Desired, config: Config, status: KernelState, nodes: list[NodeDiff], others: list[_Other]
-) -> Iterator[Sequence[Cell]]:
+def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Iterator[Sequence[Cell]]:
+    desired, status = seen.desired, seen.status
     for diff in nodes:
         yield [(f"node {diff.node}" if diff.node else "nodes that are gone", "bold")]
         yield from ([(f"    {field}", "cyan")] for field in diff.fields)
@@ -114,11 +104,11 @@ def _lines(
     for heading in dict.fromkeys(kind for kind, _, _ in others):
         yield [(heading, "bold")]
         yield from (["  ", _marked(action, text)] for kind, action, text in others if kind == heading)
-    if remote := config.remote_networks:
+    if remote := seen.config.remote_networks:
         yield [("remote networks", "bold")]
         yield from ([f"    {network} by {transit}"] for network, transit in remote)
         yield from ([f"    kept local: {exemption}"] for exemption in desired.frame.exempt)
-    remarks = [f"route refused: {conflict}" for conflict in status.refusals] + [
+    remarks = [f"route refused: {conflict}" for conflict in desired.routing.refusals] + [
         f"{name}: {problem}" for name, problems in sorted(desired.problems.items()) for problem in problems
     ]
     remarks += [

@@ -10,7 +10,6 @@ from kubeletdnat.cluster.member import Report
 from kubeletdnat.cluster.snapshot import Snapshot, connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
-from kubeletdnat.doctor.members import Leases
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.kernel import open_kernel
@@ -72,7 +71,7 @@ def _written(status: Status) -> list[str]:
 
 def _last_report(config: Config, sync: Round, snapshot: Snapshot) -> Report:
     """The gateway that our Lease names, and its count of failovers, outlast a run."""
-    own = Leases.of(snapshot, config, sync.public_key).own
+    own = snapshot.lease(config.own_lease, sync.public_key)
     return Report(False, own.report.gateway, own.report.failovers) if own else Report()
 
 

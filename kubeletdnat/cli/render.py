@@ -50,7 +50,7 @@ def _document(desired: Desired, config: Config) -> dict[str, object]:
         "role": config.role,
         "interface": config.interface,
         "translations": [
-            {**documents.translation(key, desired.translations[key]), "node": desired.holder(key)}
+            {**documents.destination(key), "to": desired.translations[key], "node": desired.holder(key)}
             for key in sorted(desired.translations.keys() - desired.refused, key=Destination.sort_key)
         ],
         **({"refused": refused} if refused else {}),

@@ -28,6 +28,10 @@ class Snapshot(NamedTuple):
     def all_members(self) -> list[Member]:
         return [member for alike in self.members.values() for member in alike.values()]
 
+    def lease(self, label: str | None, key: str | None) -> Member | None:
+        alike = self.members.get(label or "", {}).values()
+        return next((member for member in alike if member.announcement.key == key), None)
+
 
 def connect(config: Config) -> Client:
     from kubeletdnat.cluster.api.client import Client  # slow to import, and a file does without

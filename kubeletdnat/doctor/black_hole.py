@@ -19,7 +19,7 @@ from typing import NamedTuple
 from chains.addresses import SOCKET_FAMILY, Destination
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, first_of, sample
-from kubeletdnat.observe.probe import TIMEOUT
+from kubeletdnat.observe.dial import TIMEOUT
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
 

@@ -1,14 +1,11 @@
 """The steps in the order in which a packet depends on them."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
 
 from chains.errors import NEEDS_NET_ADMIN, KernelError
 from kubeletdnat.cluster.snapshot import Snapshot, connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import (
-    flows,
     foreign_rules,
     gateways,
     lease,
@@ -20,51 +17,61 @@ from kubeletdnat.doctor import (
     remote,
     routing,
     targets,
-    webhooks,
 )
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import Finding, broken, count, ok, skipped
-from kubeletdnat.doctor.members import Leases
-from kubeletdnat.doctor.subject import OpenReader, Question, Subject, look_up
+from kubeletdnat.doctor.findings import Finding, State, broken, count, ok, skipped
+from kubeletdnat.doctor.subject import OpenReader, Question, Subject
 from kubeletdnat.errors import ApiError
-from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
-from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan import fixed
-from kubeletdnat.plan.observations import Observations
-from kubeletdnat.sync.inspection import inspect
 from kubeletdnat.sync.kernel import open_kernel
-from kubeletdnat.sync.outcomes import Step
 
 
-class Cluster(NamedTuple):
-    """How to ask it."""
+def diagnose(
+    config: Config, question: Question, read_cluster: Callable[[], Snapshot], open_reader: OpenReader | None
+) -> tuple[str | None, dict[str, Finding]]:
+    """The node that the question is about, and the findings. A broken step stops only those that need it."""
+    try:
+        require_net_admin()
+    except KernelError:
+        remedy = f"Run this inside the sidecar's container, which must {NEEDS_NET_ADMIN}."
+        lacks = broken("this process lacks the NET_ADMIN capability", remedy)
+        return _cut_short(config, question, {"privileges": lacks})
+    findings = {"privileges": ok("NET_ADMIN")}
+    try:
+        kernel = open_kernel(config)
+        try:
+            snapshot = read_cluster()
+        except ApiError as error:
+            evidence = Evidence(config, kernel, None, question, open_reader)
+            api = _api_failed(evidence, error)
+        else:
+            evidence = Evidence(config, kernel, snapshot, question, open_reader)
+            api = ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}")
+    except KernelError as error:
+        remedy = "Give the container what that names, or choose another --backend."
+        return _cut_short(config, question, findings | {"backend": broken(str(error), remedy)})
+    findings.update(backend=ok(f"{evidence.status.backend}: {evidence.status.why_backend}"), api=api)
+    if config.own_lease and evidence.knows_leases:
+        findings["lease"] = lease.check_lease(config, connect(config), kernel.public_key, evidence.own_lease)
+    for name, check in _checks(config, evidence.subject, evidence).items():
+        try:
+            findings[name] = check(evidence)
+        except KernelError as error:
+            findings[name] = broken(
+                f"could not be checked: {error}", "Remove that cause, and run doctor again."
+            )
+    return evidence.asked_for, findings
 
-    read: Callable[[], Snapshot]
-    open_reader: OpenReader | None  # None with only a file of Nodes
 
-
-class Diagnosis(NamedTuple):
-    node: str | None  # that the question is about
-    findings: dict[str, Finding]
-
-
-def diagnose(config: Config, question: Question, cluster: Cluster) -> Diagnosis:
-    """A broken step stops only those that cannot do without it."""
-    findings: dict[str, Finding] = {}
-    if evidence := _gather(config, question, cluster, findings):
-        findings.update(_examine(evidence))
-        return Diagnosis(evidence.asked_for, findings)
+def _cut_short(
+    config: Config, question: Question, findings: dict[str, Finding]
+) -> tuple[str | None, dict[str, Finding]]:
     subject = Subject(question, question if isinstance(question, str) else None)
     blocked = skipped(f"needs {next(reversed(findings))}")
-    steps = (
-        "privileges",
-        "backend",
-        "api",
-        *(["lease"] if config.own_lease else []),
-        *_checks(config, subject),
-    )
-    return Diagnosis(subject.node, {step: findings.get(step, blocked) for step in steps})
+    leases = ["lease"] if config.own_lease else []
+    steps = "privileges", "backend", "api", *leases, *_checks(config, subject)
+    return subject.node, {step: findings.get(step, blocked) for step in steps}
 
 
 def _checks(
@@ -99,69 +106,24 @@ def _checks(
         ("replicas", gateways.check_replicas, config.wireguard and config.role.relays),
         ("connect", reach.check_connect if is_about_nodes else targets.check_connect, True),
         ("services", targets.check_services, subject.question is None and not config.role.has_node),
-        ("webhooks", webhooks.check_webhooks, subject.gateway_writes),
+        ("webhooks", targets.check_webhooks, subject.blockers is not None),
     )
     return {name: check for name, check, applies in steps if applies}
 
 
-def _gather(
-    config: Config, question: Question, cluster: Cluster, findings: dict[str, Finding]
-) -> Evidence | None:
-    """Adds the findings of the first steps, without which there is no evidence."""
-    try:
-        require_net_admin()
-    except KernelError:
-        remedy = f"Run this inside the sidecar's container, which must {NEEDS_NET_ADMIN}."
-        findings["privileges"] = broken("this process lacks the NET_ADMIN capability", remedy)
-        return None
-    findings["privileges"] = ok("NET_ADMIN")
-
-    try:
-        kernel, netlink = open_kernel(config), Netlink()
-        api, is_refused, snapshot = _learn_cluster(cluster.read)
-        leases = Leases.of(snapshot, config, kernel.public_key) if snapshot else Leases()
-        observations = Observations.of_snapshot(snapshot) if snapshot else Observations()
-        desired, status = inspect(config, kernel, observations)
-        knows_nodes = not api.remedy
-        open_reader = cluster.open_reader if knows_nodes else None
-        status = flows.without_spare_rules(status, config, leases)
-        subject = Subject()
-        if question or not config.role.has_node:
-            why_not = "the Nodes come from a file" if knows_nodes else "needs api"
-            is_routed = partial(is_routed_into, netlink, status.network.tunnel)
-            subject = look_up(question, desired, config, open_reader or why_not, is_routed)
-        evidence = Evidence(config, desired, status, netlink, subject, knows_nodes, bool(open_reader), leases)
-        evidence.drift(Step.RULES)
-        if not (knows_nodes or is_refused):
-            api = leftovers.suspect_routes(evidence, api)
-    except KernelError as error:
-        remedy = "Give the container what that names, or choose another --backend."
-        findings["backend"] = broken(str(error), remedy)
-        return None
-    findings.update(backend=ok(f"{status.backend}: {status.why_backend}"), api=api)
-    if config.own_lease and leases.are_listed:
-        findings["lease"] = lease.check_lease(config, connect(config), kernel.public_key, leases)
-    return evidence
-
-
-def _examine(evidence: Evidence) -> Iterator[tuple[str, Finding]]:
-    checks = _checks(evidence.config, evidence.subject, evidence)
-    for name, check in checks.items():
-        try:
-            yield name, check(evidence)
-        except KernelError as error:
-            yield name, broken(f"could not be checked: {error}", "Remove that cause, and run doctor again.")
-
-
-def _learn_cluster(read_cluster: Callable[[], Snapshot]) -> tuple[Finding, bool, Snapshot | None]:
-    """Also whether the API server works, and has turned us down."""
-    try:
-        snapshot = read_cluster()
-    except ApiError as error:
-        remedy = {
-            401: "Renew the credentials in the kubeconfig.",
-            403: "Bind our user to a role with those rights; manifests/ has one.",
-        }.get(error.status or 0, "Check that the API server is up, and the address and CA in the kubeconfig.")
-        remedy += " Meanwhile the rules stay as they are, and new nodes get none."
-        return broken(str(error), remedy), error.status in (401, 403), None
-    return ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}"), False, snapshot
+def _api_failed(evidence: Evidence, error: ApiError) -> Finding:
+    meanwhile = "Meanwhile the rules stay as they are, and new nodes get none."
+    if error.status == 401:
+        return broken(str(error), f"Renew the credentials in the kubeconfig. {meanwhile}")
+    if error.status == 403:
+        return broken(
+            str(error), f"Bind our user to a role with those rights; manifests/ has one. {meanwhile}"
+        )
+    check = f"that the API server is up, and the address and CA in the kubeconfig. {meanwhile}"
+    # The API server is our neighbour, so a stale route can cut it off from etcd, and us from it.
+    if (stale := leftovers.check_routes(evidence)) and stale.state == State.BROKEN:
+        return broken(
+            f"{stale.detail}, which may cut off etcd, DNS or the API server: {error}",
+            f"{stale.remedy} If that does not help: check {check}",
+        )
+    return broken(str(error), f"Check {check}")

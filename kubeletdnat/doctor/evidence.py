@@ -1,30 +1,27 @@
-"""What the checks examine: one reading of the cluster and of the kernel."""
+"""What the checks examine: an inspection, narrowed to what doctor is asked about."""
 
-import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from chains.addresses import Address, Destination, Network
 from chains.conntrack import Conntrack
 from chains.errors import KernelError
-from chains.ruleset import Difference, Frame, Remap
+from chains.ruleset import Remap
+from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import sample
-from kubeletdnat.doctor.members import Leases
-from kubeletdnat.doctor.subject import Subject
+from kubeletdnat.doctor.inspection import Inspection
+from kubeletdnat.doctor.subject import OpenReader, Question, look_up
 from kubeletdnat.host.netlink import Netlink
-from kubeletdnat.observe.dial import Result
-from kubeletdnat.observe.probe import CONNECTS_PER_SECOND, probe_all
+from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan.calls import Call, calls_to
-from kubeletdnat.plan.desired import Desired, NodePlan
+from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
-from kubeletdnat.plan.network import Link, Route
+from kubeletdnat.plan.network import Route
 from kubeletdnat.plan.routes import networks_beyond
-from kubeletdnat.plan.topology import GATEWAY_PREFIX
-from kubeletdnat.sync.inspection import KernelState
-from kubeletdnat.sync.kernel import Drift
+from kubeletdnat.plan.topology import PeerKind
+from kubeletdnat.sync.kernel import Drift, Kernel
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.wireguard import wg
 
@@ -44,37 +41,28 @@ class Crossing(NamedTuple):
     is_guess: bool = False  # it stands for a network in which we know no target
 
 
-@dataclass
-class Evidence:
-    config: Config
-    desired: Desired
-    status: KernelState
-    netlink: Netlink
-    subject: Subject
-    knows_nodes: bool
-    has_api: bool = False  # there is an API server, and it answers
-    leases: Leases = field(default_factory=Leases)
+class Evidence(Inspection):
+    def __init__(
+        self,
+        config: Config,
+        kernel: Kernel,
+        snapshot: Snapshot | None,
+        question: Question,
+        open_reader: OpenReader | None,
+    ) -> None:
+        super().__init__(config, kernel, snapshot)
+        self.netlink, self.conntrack = Netlink(), Conntrack()
+        self.frame, self.tunnel = self.desired.frame, self.status.network.tunnel
+        self.subject = look_up(question, self, open_reader, self.enters_tunnel)
+        self.asked_for = self.subject.node  # or none in particular
+        self.rules = self.drift_in(Step.RULES).rules
 
-    @property
-    def asked_for(self) -> str | None:
-        """One node, or none in particular."""
-        return self.subject.node
-
-    @property
-    def frame(self) -> Frame:
-        return self.desired.frame
-
-    @property
-    def tunnel(self) -> Link | None:
-        return self.status.network.tunnel
-
-    @property
-    def rules(self) -> Difference:
-        return self.drift(Step.RULES).rules
+    def enters_tunnel(self, address: Address) -> bool:
+        return is_routed_into(self.netlink, self.tunnel, address)
 
     @property
     def live_peers(self) -> Mapping[str, wg.LivePeer]:
-        self.drift(Step.PEERS)
+        self.drift_in(Step.PEERS)
         return self.status.live_peers
 
     @property
@@ -85,7 +73,7 @@ class Evidence:
 
     def goes_by_gateway(self, sent_to: Address) -> bool:
         """On a replica: whether no node's agent takes it."""
-        agents = (peer for peer in self.desired.peers.values() if not peer.name.startswith(GATEWAY_PREFIX))
+        agents = (peer for peer in self.desired.peers.values() if peer.kind != PeerKind.GATEWAY)
         is_direct = any(sent_to in network for peer in agents for network in peer.allowed)
         return self.config.role.dials and not is_direct
 
@@ -98,11 +86,11 @@ class Evidence:
     def routes(self) -> list[Route]:
         return self.netlink.routes()
 
-    def drift(self, step: Step) -> Drift:
+    def drift_in(self, step: Step) -> Drift:
         """Raises if this step's part could not be read."""
         if step in self.status.failures:
             raise KernelError(self.status.failures[step])
-        return self.status.drift
+        return self.drift
 
     def name_of(self, number: int | None) -> str | None:
         link = self.netlink.link(number) if number else None
@@ -110,13 +98,10 @@ class Evidence:
 
     @cached_property
     def nodes(self) -> list[NodePlan]:
-        nodes = [
-            self.desired.nodes[name] for name in sorted(self.desired.nodes) if self.asked_for in (None, name)
-        ]
         if self.asked_for or not self.subject.is_a_target:
-            return nodes
-        calls = [target.call for target in self.subject.targets if target.call]
-        return [planned for planned in nodes if any(self._goes_by(planned, call) for call in calls)]
+            return [planned for planned in self.all_nodes if self.asked_for in (None, planned.node.name)]
+        calls = self.subject.calls
+        return [planned for planned in self.all_nodes if any(self._goes_by(planned, call) for call in calls)]
 
     def _goes_by(self, planned: NodePlan, call: Call) -> bool:
         is_translated = call.destination in planned.translations or (
@@ -148,7 +133,7 @@ class Evidence:
     @cached_property
     def crossings(self) -> list[Crossing]:
         """Those to the targets and, asked about everything, one for each remote network that has none."""
-        known = [target.destination for target in self.subject.targets if target.call]
+        known = [call.destination for call in self.subject.calls]
         # A gateway has no translation of its own for a node that goes by its transit address.
         by_transit = (planned for planned in self.nodes if planned.transit and not self.config.role.dials)
         known += [call.destination for planned in by_transit for call in calls_to(planned, self.config)]
@@ -175,9 +160,5 @@ class Evidence:
         """The node in whose own network this gateway runs, if it has remote networks."""
         if not (self.config.role.relays and self.config.remote_networks):
             return None
-        own, nodes = self.netlink.addresses(), self.desired.nodes
-        return next((name for name in sorted(nodes) if own & {*nodes[name].addressing.addresses}), None)
-
-    def dial(self, calls: list[Call], pace: int = CONNECTS_PER_SECOND) -> list[tuple[Call, Result]]:
-        with contextlib.closing(Conntrack()) as conntrack:
-            return list(probe_all(calls, self.netlink, conntrack, pace))
+        own = self.netlink.addresses()
+        return next((each.node.name for each in self.all_nodes if own & {*each.addressing.addresses}), None)

@@ -36,9 +36,13 @@ def skipped(why: str) -> Finding:
     return Finding(State.SKIPPED, why)
 
 
-def first_of(items: Sequence[str]) -> str:
+def first_of(items: Sequence[object]) -> str:
     """The first, and how many are like it."""
-    return items[0] + (f" (and {len(items) - 1} more)" if len(items) > 1 else "")
+    return f"{items[0]}{and_more(len(items) - 1)}"
+
+
+def and_more(number: int) -> str:
+    return f" (and {number} more)" if number > 0 else ""
 
 
 def count(number: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from chains.foreign.walk import Action
 from kubeletdnat.doctor import leftovers, pods
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, first_of, ok, skipped, warning
-from kubeletdnat.observe.dial import Verdict
+from kubeletdnat.observe.dial import Verdict, dial
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.sync.outcomes import Step
 
@@ -29,14 +29,10 @@ def check_foreign_rules(evidence: Evidence) -> Finding:
         return skipped("there is no connection to follow")
     frame = evidence.frame
     chains, faults = tables.read(frame)
-    trips = [
-        _trip(
-            evidence,
-            Destination(key.address, key.port or planned.addressing.port or evidence.config.default_port),
-            to,
-        )
-        for planned, key, to in evidence.followed
-    ]
+    trips = []
+    for planned, (address, port), to in evidence.followed:
+        dialled = Destination(address, port or planned.addressing.port or evidence.config.default_port)
+        trips.append(_trip(evidence, dialled, to))
     trips += [_trip(evidence, dialled, to) for dialled, to, _ in evidence.crossings]
     trips += [_trip(evidence, pod, pod.address) for pod in dialled_pods]
     # Of each rule, for kubelets and for pods. Two of each, since a redirect may lead to the first.
@@ -49,16 +45,15 @@ def check_foreign_rules(evidence: Evidence) -> Finding:
                 and not (trip.is_translated or trip.is_leaving)
             ):
                 continue  # a pod answers any source by way of its node
-            if _is_broken_by(evidence, obstacle, trip):
-                return broken(
-                    *_explain(obstacle, trip, is_sure=obstacle.surely_matches and not obstacle.is_tied)
-                )
+            is_sure = obstacle.surely_matches and not obstacle.is_tied
+            if _is_broken_by(evidence, obstacle, trip, is_sure=is_sure):
+                return broken(*_explain(obstacle, trip, is_sure=is_sure))
             if obstacle.surely_matches or not obstacle.is_for_answers:
                 alike = doubts.setdefault((obstacle.rule, trip.is_translated), {})
                 if len(alike) < 2:
                     alike.setdefault(trip.sent_to, (obstacle, trip))
     ranked = [doubt for alike in doubts.values() for doubt in alike.values()]
-    ranked.sort(key=lambda doubt: (not doubt[0].surely_matches, not _diverts(doubt[0])))
+    ranked.sort(key=lambda doubt: (not doubt[0].surely_matches, doubt[0].action == Action.DROP))
     for doubt in ranked[:_MOST_TRIED]:
         if _is_borne_out(evidence, *doubt):
             return broken(*_explain(*doubt, is_sure=True))
@@ -71,7 +66,7 @@ def check_foreign_rules(evidence: Evidence) -> Finding:
         return warning(*_explain(*ranked[0], is_sure=False))
     if faults:
         return warning(f"some tables could not be read: {first_of(faults)}")
-    if others := evidence.drift(Step.LEFTOVERS).leftovers:
+    if others := evidence.drift_in(Step.LEFTOVERS).leftovers:
         return warning(f"rules of ours are left over in {' and '.join(others)}", RESTORE)
     is_sample = len(evidence.followed) < len(evidence.translations)
     return ok(
@@ -87,9 +82,8 @@ def _trip(evidence: Evidence, dialled: Destination, to: Address) -> Trip:
     return Trip(dialled, to, source, interface, is_forwarded=role.relays)
 
 
-def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
+def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip, *, is_sure: bool) -> bool:
     """With no connect to go by."""
-    is_sure = obstacle.surely_matches and not obstacle.is_tied
     if obstacle.action == Action.SNAT:
         # Another source address does no harm if answers come back to it. Peers take none from a stranger.
         return is_sure and not trip.is_translated
@@ -99,17 +93,15 @@ def _is_broken_by(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
     return is_sure
 
 
-def _diverts(obstacle: Obstacle) -> bool:
-    return obstacle.action != Action.DROP
-
-
 def _is_borne_out(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
     """By a real connect. Silence proves nothing, and only the control plane's own connects meet our rules."""
-    if not (evidence.config.role.dials and _diverts(obstacle)):
+    if not evidence.config.role.dials or obstacle.action == Action.DROP:
         return False
     if evidence.rules.missing or evidence.rules.affects(trip.dialled):
         return False  # it would stray anyway
-    ((_, result),) = evidence.dial([Call("", trip.dialled, trip.sent_to, evidence.config.interface)])
+    ((_, result),) = dial(
+        [Call("", trip.dialled, trip.sent_to, evidence.config.interface)], evidence.conntrack
+    )
     # The kernel forgets a refused connection at once, and with it where that went.
     return result.verdict == Verdict.WRONG_PATH or (
         result.verdict == Verdict.REFUSED and obstacle.surely_matches and obstacle.action == Action.DNAT
@@ -118,17 +110,16 @@ def _is_borne_out(evidence: Evidence, obstacle: Obstacle, trip: Trip) -> bool:
 
 def _explain(obstacle: Obstacle, trip: Trip, *, is_sure: bool) -> tuple[str, str]:
     connections = f"{'answers from' if obstacle.is_for_answers else 'connections to'} {trip.dialled}"
+    ahead_of_rule, ahead_of_masquerade = " ahead of our rule", " ahead of our masquerade"
     if not trip.is_translated:
+        ahead_of_rule = ahead_of_masquerade = ""
         caller = trip.source or "a replica"
         connections += f", a pod's address, {'for' if obstacle.is_for_answers else 'from'} {caller}"
     ours = "masquerade" if obstacle.hook == "postrouting" else "translation"
     verb, rest = {
         Action.DROP: ("block", connections),
-        Action.DNAT: ("redirect", connections + " ahead of our rule" * trip.is_translated),
-        Action.SNAT: (
-            "change",
-            f"the source of {connections}" + " ahead of our masquerade" * trip.is_translated,
-        ),
+        Action.DNAT: ("redirect", connections + ahead_of_rule),
+        Action.SNAT: ("change", f"the source of {connections}{ahead_of_masquerade}"),
         Action.UNTRACK: ("exempt", f"{connections} from conntrack, and so from NAT"),
     }.get(obstacle.action, ("let", f"{connections} skip our {ours}"))
     effect = f"{verb}s {rest}" if is_sure else f"may {verb} {rest}"

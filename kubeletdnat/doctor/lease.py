@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from kubeletdnat.cluster import board, services
 from kubeletdnat.cluster.api.failures import OverdueError, one_line
+from kubeletdnat.cluster.member import Member
 from kubeletdnat.cluster.services import Reader
 from kubeletdnat.cluster.webhooks import Labels, Write
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import Finding, State, ok, warning
-from kubeletdnat.doctor.members import Leases
 from kubeletdnat.errors import ApiError
 from kubeletdnat.wireguard.lease import OwnLease
 
@@ -26,9 +26,9 @@ _PATIENCE = 5.0
 _GRANT = "Upgrade the hosted cluster's chart or manifests, which bring the boards and the rights to them."
 
 
-def check_lease(config: Config, client: Client, key: str | None, leases: Leases) -> Finding:
+def check_lease(config: Config, client: Client, key: str | None, own: Member | None) -> Finding:
     no_board, began = _why_no_board(config, client), time.monotonic()
-    is_on_board = bool(leases.own and leases.own.is_on_board)
+    is_on_board = bool(own and own.is_on_board)
     stands_in = "; the board stands in" if is_on_board else ""
     lacks_board = f"; no board can stand in: {no_board}" if no_board else ""
     mend = f"Mend that, or leave the namespace {config.member_namespace} out of the webhook or policy."
@@ -38,10 +38,10 @@ def check_lease(config: Config, client: Client, key: str | None, leases: Leases)
     except OverdueError:
         pass  # and so it is slow
     except ApiError as error:
-        state = State.WARNING if leases.own and (is_on_board or not no_board) else State.BROKEN
+        state = State.WARNING if own and (is_on_board or not no_board) else State.BROKEN
         return Finding(state, f"our Lease is refused{stands_in}: {error}{lacks_board}", mend)
     if (seconds := time.monotonic() - began) >= _SLOW:
-        judges = _judges(config, client, "UPDATE" if leases.own and leases.own.version else "CREATE")
+        judges = _judges(config, client, "UPDATE" if own and own.version else "CREATE")
         if judges or is_on_board or seconds >= _SLOW_FOR_NO_KNOWN_REASON:
             cause = f"it is judged by {', '.join(judges[:3])}" if judges else "a webhook may be timing out"
             detail = f"a write of our Lease takes {seconds:.0f} s or more{stands_in}; {cause}{lacks_board}"

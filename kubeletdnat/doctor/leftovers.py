@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from chains.addresses import is_within
 from chains.foreign.walk import Action, BaseChain
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import Finding, broken, warning
+from kubeletdnat.doctor.findings import Finding, and_more, broken, warning
 from kubeletdnat.doctor.network import is_named_as_tunnel
-from kubeletdnat.plan.network import Route
 from kubeletdnat.plan.routes import PROTOCOL
 
 
@@ -41,34 +40,17 @@ def check_routes(evidence: Evidence) -> Finding | None:
         return None
     first = min(stale, key=lambda route: route.metric)
     more = len({route.network for route in stale}) - 1
-    detail = (
-        f"these flags do not ask for our route `{_spell(evidence, first)}`"
-        + f" (and {more} more)" * bool(more)
+    way = (
+        f"{first.network} dev {evidence.name_of(first.link)}"
+        if first.link
+        else f"unreachable {first.network}"
     )
+    detail = f"these flags do not ask for our route `{way}`{and_more(more)}"
     remedy = (
         "If the sidecar runs with these flags, delete it with "
         f"`ip -{first.network.version} route flush {first.network} proto {PROTOCOL}`."
     )
     return broken(detail, remedy) if capturing else warning(detail, remedy)
-
-
-def _spell(evidence: Evidence, route: Route) -> str:
-    return (
-        f"{route.network} dev {evidence.name_of(route.link)}"
-        if route.link
-        else f"unreachable {route.network}"
-    )
-
-
-def suspect_routes(evidence: Evidence, api: Finding) -> Finding:
-    """The API server is our neighbour, so a stale route can cut it off from etcd, and us from it."""
-    stale = check_routes(evidence)
-    if not (stale and stale.state == api.state):
-        return api
-    return broken(
-        f"{stale.detail}, which may cut off etcd, DNS or the API server: {api.detail}",
-        f"{stale.remedy} If that does not help: {api.remedy[0].lower()}{api.remedy[1:]}",
-    )
 
 
 def rules(evidence: Evidence, chains: list[BaseChain]) -> list[str]:
@@ -85,18 +67,13 @@ def rules(evidence: Evidence, chains: list[BaseChain]) -> list[str]:
 def _rules_in(evidence: Evidence, chain: BaseChain) -> Iterator[str]:
     config = evidence.config
     for rule in chain.rules_of(chain.name):
-        if rule.masquerades_all_into and config.role.dials:
-            if rule.masquerades_all_into != config.interface and _may_be_a_tunnel(
-                evidence, rule.masquerades_all_into
-            ):
+        if (name := rule.masquerades_all_into) and config.role.dials:
+            link = evidence.netlink.link(name)
+            may_be_a_tunnel = not link or link.kind in ("tun", "wireguard") or is_named_as_tunnel(name)
+            if name != config.interface and may_be_a_tunnel:
                 yield f"`{rule.text}`"
         elif rule.action == Action.JUMP:
             targets = (inner.sends_to for inner in chain.rules_of(rule.target))
             is_into_access = any(to in network for to in targets if to for network in config.access_networks)
             if is_into_access or rule.target.startswith("KDNAT-"):
                 yield f"the chain {rule.target} (`{rule.text}`)"
-
-
-def _may_be_a_tunnel(evidence: Evidence, name: str) -> bool:
-    link = evidence.netlink.link(name)
-    return not link or link.kind in ("tun", "wireguard") or is_named_as_tunnel(name)

@@ -6,9 +6,10 @@ from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
 
 
-def missing(evidence: Evidence, purpose: Purpose) -> list[str]:
+def lacking(evidence: Evidence, purpose: Purpose, consequence: str) -> Finding | None:
     rules = [rule for rule in evidence.rules.missing if rule.purpose == purpose]
-    return [f"`{rule}`" for rule in sorted(rules, key=lambda rule: rule.is_declaration)]
+    texts = [f"`{rule}`" for rule in sorted(rules, key=lambda rule: rule.is_declaration)]
+    return broken(f"{consequence}: the kernel lacks {first_of(texts)}", RESTORE) if texts else None
 
 
 def check_rule(evidence: Evidence) -> Finding:
@@ -26,7 +27,7 @@ def check_rule(evidence: Evidence) -> Finding:
     if evidence.asked_for:
         return ok(", ".join(f"{key} -> {to}" for _, key, to in evidence.translations[:4]))
     if stale := sorted(evidence.rules.translations, key=Destination.sort_key):
-        return warning(f"the kernel translates {first_of(list(map(str, stale)))}, which no Node has", RESTORE)
+        return warning(f"the kernel translates {first_of(stale)}, which no Node has", RESTORE)
     return ok(f"{count(len(evidence.translations), 'translation')} in the kernel")
 
 
@@ -42,24 +43,21 @@ def _instead(evidence: Evidence, key: Destination) -> str:
 def check_jump(evidence: Evidence) -> Finding:
     config = evidence.config
     packets = "connections made here" if config.role.dials else f"packets from {config.interface}"
-    if lacking := missing(evidence, Purpose.JUMP):
-        return broken(f"{packets} miss our rules: the kernel lacks {first_of(lacking)}", RESTORE)
-    return ok(f"{packets} meet our rules")
+    return lacking(evidence, Purpose.JUMP, f"{packets} miss our rules") or ok(f"{packets} meet our rules")
 
 
 def check_masquerade(evidence: Evidence) -> Finding:
-    if lacking := missing(evidence, Purpose.MASQUERADE):
-        return broken(f"answers have no way back: the kernel lacks {first_of(lacking)}", RESTORE)
-    if evidence.config.role.relays:
-        return ok("relayed connections take this host's address")
-    return ok(f"connections into {evidence.config.interface} take its address")
+    return lacking(evidence, Purpose.MASQUERADE, "answers have no way back") or ok(
+        "relayed connections take this host's address"
+        if evidence.config.role.relays
+        else f"connections into {evidence.config.interface} take its address"
+    )
 
 
 def check_flows(evidence: Evidence) -> Finding:
-    if lacking := missing(evidence, Purpose.FLOW):
-        return broken(f"no new flow reaches a replica: the kernel lacks {first_of(lacking)}", RESTORE)
     endpoints = ", ".join(str(balancer.endpoint) for balancer in evidence.frame.balancers)
-    return ok(f"each replica behind {endpoints} gets a UDP flow of its own")
+    fault = lacking(evidence, Purpose.FLOW, "no new flow reaches a replica")
+    return fault or ok(f"each replica behind {endpoints} gets a UDP flow of its own")
 
 
 def filter_duties(frame: Frame) -> list[str]:
@@ -77,6 +75,4 @@ def filter_duties(frame: Frame) -> list[str]:
 
 def check_filters(evidence: Evidence) -> Finding:
     rules = "the rules that " + " and ".join(filter_duties(evidence.frame))
-    if lacking := missing(evidence, Purpose.FILTER):
-        return broken(f"{rules} are incomplete: the kernel lacks {first_of(lacking)}", RESTORE)
-    return ok(f"{rules} are in place")
+    return lacking(evidence, Purpose.FILTER, f"{rules} are incomplete") or ok(f"{rules} are in place")

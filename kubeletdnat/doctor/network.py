@@ -26,7 +26,7 @@ def check_interface(evidence: Evidence) -> Finding:
         return broken(f"there is no interface {name}", remedy)
     if not (link.is_up and link.has_carrier):
         return broken(f"{name} {'has no carrier' if link.is_up else 'is down'}", remedy)
-    if faults := evidence.knows_nodes and evidence.drift(Step.LINK).link:
+    if faults := evidence.knows_nodes and evidence.drift_in(Step.LINK).link:
         return broken(f"{name} is not as it should be; to do: {', '.join(faults)}", remedy)
     addresses = sorted(evidence.netlink.addresses(link), key=str)
     sent_to = [to for _, _, to in evidence.translations] + [to for _, to, _ in evidence.crossings]
@@ -61,7 +61,7 @@ def _name_wireguard(evidence: Evidence, link: Link, state: str) -> Finding:
 
 
 def check_forwarding(evidence: Evidence) -> Finding:
-    if off := evidence.drift(Step.FORWARDING).forwarding:
+    if off := evidence.drift_in(Step.FORWARDING).forwarding:
         remedy = (
             f"A running sidecar turns it on where /proc/sys is writable. Otherwise {sysctls.remedy(*off)}."
         )

@@ -1,13 +1,23 @@
 """Does the plan give the node what it needs?"""
 
 import difflib
+from collections.abc import Iterable
 
 from chains.addresses import parse_destination
-from kubeletdnat.config import Config
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, skipped, warning
-from kubeletdnat.plan.desired import Desired, NodePlan
-from kubeletdnat.plan.first_address import unmapped_first
+from kubeletdnat.doctor.findings import (
+    Finding,
+    State,
+    and_more,
+    broken,
+    count,
+    first_of,
+    ok,
+    skipped,
+    warning,
+)
+from kubeletdnat.doctor.node_verdict import judge
+from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.problems import Problem, Reason
 
 _REMEDIES = {
@@ -68,30 +78,22 @@ def check_nodes(evidence: Evidence) -> Finding:
         )
     if not evidence.nodes:
         return warning("there are no Nodes")
-    troubled = [planned for planned in evidence.nodes if planned.problems]
+    verdicts = judge(evidence, evidence.nodes)
     # Asked about all, we do not cry wolf over a node that is down anyway, or has another address that works.
-    if grave := [
-        planned
-        for planned in troubled
-        if evidence.asked_for or (planned.node.ready and not has_a_way(planned))
-    ]:
-        return broken(*_explain(grave))
-    if bare := [
-        got.node.name
-        for got in evidence.expected_up
-        if lacks_pod_cidr(got, evidence.desired, evidence.config)
-    ]:
+    expected_up = [each for each in verdicts if evidence.asked_for or each.planned.node.ready]
+    grave = (each.planned for each in expected_up if evidence.asked_for or not each.has_a_way)
+    if found := _explain(State.BROKEN, ((planned, planned.problems) for planned in grave)):
+        return found
+    if bare := [each.planned.node.name for each in expected_up if each.lacks_pod_cidr]:
         return broken(
             f"{first_of(bare)} has no spec.podCIDR, so the mesh carries nothing to its pods",
             "If the CNI plugin assigns addresses by itself, leave out --cluster-cidr on every member. "
             "Otherwise give the controller manager --allocate-node-cidrs, or the agent --pod-cidr.",
         )
-    if troubled:
-        return warning(*_explain(troubled))
-    if doubtful := [
-        got._replace(problems=found) for got in evidence.nodes if (found := doubts(got, evidence.config))
-    ]:
-        return warning(*_explain(doubtful))
+    if found := _explain(State.WARNING, ((planned, planned.problems) for planned in evidence.nodes)):
+        return found
+    if found := _explain(State.WARNING, ((each.planned, each.doubts) for each in verdicts)):
+        return found
     if not evidence.asked_for:
         return ok(f"{count(len(evidence.nodes), 'node')}, none with a problem")
     (planned,) = evidence.nodes
@@ -104,37 +106,22 @@ def check_nodes(evidence: Evidence) -> Finding:
 
 def _suggest(evidence: Evidence, asked_for: str) -> str:
     """The API server's error gives an address, and that is what people paste."""
-    names = sorted(evidence.desired.nodes)
-    if dialled := parse_destination(asked_for):
-        for planned in map(evidence.desired.nodes.__getitem__, names):
-            if dialled.address in planned.addressing.addresses + planned.access:
-                name = planned.node.name
-                return f"{dialled.address} is an address of {name}. Run `kubeletdnat doctor {name}`."
+    dialled = parse_destination(asked_for)
+    if dialled and (owners := evidence.nodes_at(dialled.address)):
+        name = owners[0].node.name
+        return f"{dialled.address} is an address of {name}. Run `kubeletdnat doctor {name}`."
     if dialled or ":" in asked_for or "/" in asked_for:
         return "Doctor takes a NODE, an ADDRESS:PORT, an [IPV6]:PORT, or service/NAMESPACE/NAME[:PORT]."
-    guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(asked_for, names, 1))
+    guess = "".join(
+        f"Did you mean {name}? " for name in difflib.get_close_matches(asked_for, evidence.desired.nodes, 1)
+    )
     return f"{guess}`kubeletdnat status` lists the nodes."
 
 
-def doubts(planned: NodePlan, config: Config) -> tuple[Problem, ...]:
-    """What is a problem only if the API server prefers external addresses, which we cannot see."""
-    found = unmapped_first(planned.node, "ExternalIP", config) if planned.access else ()
-    return tuple(problem for problem in found if problem not in planned.problems)
-
-
-def has_a_way(planned: NodePlan) -> bool:
-    """Whether each of its problems costs it no more than a spare address."""
-    reasons = {problem.reason for problem in planned.problems}
-    spare = {Reason.ADDRESS_TAKEN, Reason.NO_TARGET, Reason.TOO_MANY_ADDRESSES}
-    return not reasons or (bool(planned.translations) and reasons <= spare)
-
-
-def lacks_pod_cidr(planned: NodePlan, desired: Desired, config: Config) -> bool:
-    """A gateway carries all of --cluster-cidr."""
-    return desired.needs_agents and bool(config.cluster_cidrs) and not planned.node.pod_cidrs
-
-
-def _explain(nodes: list[NodePlan]) -> tuple[str, str]:
-    lines = [f"{got.node.name}: {got.problems[0]}" for got in nodes]
-    problem = nodes[0].problems[0]
-    return first_of(lines), _REMEDIES[problem.reason].format(node=nodes[0].node.name, holder=problem.holder)
+def _explain(state: State, nodes: Iterable[tuple[NodePlan, tuple[Problem, ...]]]) -> Finding | None:
+    """The first problem of the first node that has any."""
+    if not (troubled := [(planned.node.name, problems[0]) for planned, problems in nodes if problems]):
+        return None
+    name, problem = troubled[0]
+    remedy = _REMEDIES[problem.reason].format(node=name, holder=problem.holder)
+    return Finding(state, f"{name}: {problem}{and_more(len(troubled) - 1)}", remedy)

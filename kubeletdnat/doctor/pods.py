@@ -1,5 +1,8 @@
 """The mesh's paths to and from pods. We know no pod to dial, so the first of each node stands for all."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 from chains.addresses import Address, Destination, Network, is_within
 from chains.foreign.survey import Trip
 from kubeletdnat.config import values
@@ -10,7 +13,7 @@ from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Link, Route
 from kubeletdnat.plan.routes import PROTOCOL
-from kubeletdnat.plan.topology import GATEWAY_PREFIX, MEMBER_PREFIX
+from kubeletdnat.plan.topology import Peer, PeerKind
 
 _MOST_FOLLOWED = 20
 _LOOPBACK = 1  # its link
@@ -30,17 +33,19 @@ def behind_gateway(evidence: Evidence) -> list[Address]:
 
 
 def of_replicas(evidence: Evidence) -> list[Address]:
-    return _remote(evidence, of_replicas=True)
+    """Their tunnel addresses."""
+    replicas = [peer for peer in evidence.all_peers if peer.kind == PeerKind.REPLICA]
+    return _first_hosts(replicas, evidence.config.tunnel_networks)
+
+
+def cidrs_of(planned: NodePlan) -> Iterator[Network]:
+    for text in planned.node.pod_cidrs:
+        with suppress(ValueError):  # the step `node` says so
+            yield values.network(text)
 
 
 def _networks_of(evidence: Evidence, planned: NodePlan) -> list[Network]:
-    networks = []
-    for text in planned.node.pod_cidrs:
-        try:
-            networks.append(values.network(text))
-        except ValueError:
-            continue  # the step `node` says so
-    return [network for network in networks if is_within(network, evidence.config.cluster_cidrs)]
+    return [network for network in cidrs_of(planned) if is_within(network, evidence.config.cluster_cidrs)]
 
 
 def local_routes(evidence: Evidence) -> list[Route]:
@@ -76,17 +81,17 @@ def _local(evidence: Evidence) -> list[tuple[Address, int | None]]:
     ]
 
 
-def _remote(evidence: Evidence, *, of_replicas: bool) -> list[Address]:
-    """Other nodes' pods, or the replicas' tunnel addresses."""
-    networks = evidence.config.tunnel_networks if of_replicas else evidence.config.cluster_cidrs
-    asked_for = None if of_replicas or evidence.asked_for == evidence.config.node_name else evidence.asked_for
-    peers = [
-        peer
-        for peer in sorted(evidence.desired.peers.values(), key=lambda peer: peer.name)
-        if peer.name.startswith(MEMBER_PREFIX) == of_replicas and asked_for in (None, peer.name)
-        if not peer.name.startswith(GATEWAY_PREFIX)
+def _remote(evidence: Evidence) -> list[Address]:
+    """Other nodes' pods."""
+    asked_for = None if evidence.asked_for == evidence.config.node_name else evidence.asked_for
+    agents = [
+        peer for peer in evidence.all_peers if peer.kind == PeerKind.NODE and asked_for in (None, peer.name)
     ]
-    return ([] if of_replicas else behind_gateway(evidence)) + [
+    return behind_gateway(evidence) + _first_hosts(agents, evidence.config.cluster_cidrs)
+
+
+def _first_hosts(peers: list[Peer], networks: tuple[Network, ...]) -> list[Address]:
+    return [
         first_host(prefix)
         for peer in sample(peers, _MOST_FOLLOWED)
         for prefix in sorted(peer.allowed, key=str)
@@ -96,23 +101,13 @@ def _remote(evidence: Evidence, *, of_replicas: bool) -> list[Address]:
 
 def trips(evidence: Evidence) -> list[Trip]:
     """To the kubelet's port, which metrics-server and many webhooks use too."""
-    port, pods = evidence.config.default_port, _remote(evidence, of_replicas=False)
-    if not evidence.config.role.has_node:
-        ways = ((pod, evidence.netlink.way_to(pod)) for pod in pods)
-        relays = evidence.config.role.relays
-        return [
-            Trip(
-                Destination(pod, port),
-                pod,
-                None if relays else way.source,
-                evidence.name_of(way.link),
-                relays,
-            )
-            for pod, way in ways
-            if way
-        ]
-    found = []
-    callers = pods + _remote(evidence, of_replicas=True)
+    port, pods = evidence.config.default_port, _remote(evidence)
+    found, relays = [], evidence.config.role.relays
+    for pod in () if evidence.config.role.has_node else pods:
+        if way := evidence.netlink.way_to(pod):
+            source = None if relays else way.source
+            found.append(Trip(Destination(pod, port), pod, source, evidence.name_of(way.link), relays))
+    callers = pods + of_replicas(evidence)
     for ours, link in _local(evidence):
         name = evidence.name_of(link)
         for other in (caller for caller in callers if caller.version == ours.version):
@@ -127,7 +122,7 @@ def trips(evidence: Evidence) -> list[Trip]:
 def misrouted(evidence: Evidence, tunnel: Link) -> Finding | None:
     """The kernel routes each packet of these connections for us, without sending it."""
     port = evidence.config.default_port
-    for pod in _remote(evidence, of_replicas=False):
+    for pod in _remote(evidence):
         if lookup.leaves_by(Destination(pod, port)) != tunnel.number:
             return broken(
                 f"connections to {pod}, a pod's address, are not routed into {tunnel.name}",

@@ -4,14 +4,23 @@ import time
 
 from kubeletdnat.doctor import black_hole, far_end, members
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
-from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sample, skipped, warning
-from kubeletdnat.observe.dial import Verdict
+from kubeletdnat.doctor.findings import (
+    Finding,
+    and_more,
+    broken,
+    count,
+    first_of,
+    ok,
+    sample,
+    skipped,
+    warning,
+)
+from kubeletdnat.observe.dial import Verdict, dial
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.gateways import carried
 from kubeletdnat.plan.longest_prefix import Prefixes
-from kubeletdnat.plan.topology import MEMBER_PREFIX
+from kubeletdnat.plan.topology import Peer, PeerKind
 from kubeletdnat.plan.unreached import NO_AFFINITY
-from kubeletdnat.wireguard import wg
 
 WRONG_PATH = (
     "The connection took the wrong path, so an answer proves nothing. "
@@ -22,41 +31,25 @@ _MOST_ADDRESSES = 2  # in each family: the API server may prefer the internal on
 
 
 def check_peers(evidence: Evidence) -> Finding:
-    now = time.time()
+    config, now = evidence.config, time.time()
     peers = [got.peer for got in evidence.expected_up if got.peer]
-    planes = [peer for peer in evidence.desired.peers.values() if peer.name.startswith(MEMBER_PREFIX)]
-    planes = (
-        planes
-        if evidence.config.role.has_node and evidence.asked_for in (None, evidence.config.node_name)
-        else []
-    )
+    is_about_us = config.role.has_node and evidence.asked_for in (None, config.node_name)
+    planes = [peer for peer in evidence.all_peers if is_about_us and peer.kind == PeerKind.REPLICA]
     if not (peers or planes):
         return skipped("there is no peer to look for")
-    live, silent = evidence.live_peers, []
     # One control plane is enough: after a rollout, the old ones stay peers until their Leases expire.
-    heard = [
-        peer for peer in planes if peer.key in live and wg.handshake_state(live[peer.key], now) == "fresh"
-    ]
-    peers = (heard or planes) + peers
-    for peer in peers:
-        if peer.key not in live:
-            return broken(f"{peer.name} is not a peer of {evidence.config.interface}", RESTORE)
-        if lacking := peer.allowed - live[peer.key].allowed:
-            return broken(f"the peer {peer.name} lacks the allowed IPs {min(map(str, lacking))}", RESTORE)
-        if (state := wg.handshake_state(live[peer.key], now)) != "fresh":
-            since = "ever" if state == "never" else f"for {now - live[peer.key].handshake:.0f} s"
-            endpoint = members.current(peer, live[peer.key]) or "unknown"
-            silent.append(f"no handshake with {peer.name} {since}; its endpoint is {endpoint}")
-    if taken := stolen(evidence):
-        return broken(first_of(taken), RESTORE)
-    if silent:
-        shared = members.shared_endpoint(evidence.desired, evidence.leases)
+    heard = list(filter(evidence.hears, planes))
+    peers, live = (heard or planes) + peers, evidence.live_peers
+    if found := misconfigured(evidence, peers):
+        return found
+    if silent := [peer for peer in peers if not evidence.hears(peer)]:
+        peer, last = silent[0], live[silent[0].key]
+        since = f"for {now - last.handshake:.0f} s" if last.handshake else "ever"
+        endpoint, hint = members.current(peer, last) or "unknown", affinity_hint(evidence)
         return broken(
-            first_of(silent),
+            f"no handshake with {peer.name} {since}; its endpoint is {endpoint}{and_more(len(silent) - 1)}",
             "Check that its agent runs, and that UDP reaches that endpoint or ours. "
-            "If both sides are behind NAT, one needs a forwarded port and --endpoint."
-            + f" If it finds only other replicas behind {shared}, {NO_AFFINITY}."
-            * bool(shared),
+            f"If both sides are behind NAT, one needs a forwarded port and --endpoint.{hint}",
         )
     oldest = now - min(live[peer.key].handshake for peer in peers)
     detail = f"{count(len(peers), 'peer')}; the oldest handshake was {max(0, oldest):.0f} s ago"
@@ -65,7 +58,7 @@ def check_peers(evidence: Evidence) -> Finding:
 
 def _passed_over(evidence: Evidence, detail: str) -> Finding | None:
     """A node cannot tell such a replica from one that has gone. But a rollout leaves only older ones."""
-    replicas = members.replicas(evidence.desired, evidence.status)
+    replicas = evidence.replicas
     found = [replica for replica in replicas if replica.is_found]
     endpoints = {replica.endpoint for replica in found if replica.peer and replica.peer.balancer}
     if not (missed := [each for each in replicas if not each.is_found and each.endpoint in endpoints]):
@@ -77,20 +70,35 @@ def _passed_over(evidence: Evidence, detail: str) -> Finding | None:
     return warning(detail, f"If that pod runs, {NO_AFFINITY}.")
 
 
-def stolen(evidence: Evidence) -> list[str]:
-    """WireGuard sends a packet to the peer with the longest prefix, and takes answers from no other."""
-    planned = evidence.desired.peers
+def affinity_hint(evidence: Evidence) -> str:
+    """If other replicas announce this one's endpoint too."""
+    endpoint = evidence.own_lease.announcement.endpoint if evidence.own_lease else ""
+    if endpoint and sum(each.lease.announcement.endpoint == endpoint for each in evidence.replicas) > 1:
+        return f" If it finds only other replicas behind {endpoint[:60]}, {NO_AFFINITY}."
+    return ""
+
+
+def misconfigured(evidence: Evidence, peers: list[Peer]) -> Finding | None:
+    """Whether the interface has these peers, and leads their allowed IPs to them."""
+    planned, live = evidence.desired.peers, evidence.live_peers
+    for peer in peers:
+        if peer.key not in live:
+            return broken(f"{peer.name} is not a peer of {evidence.config.interface}", RESTORE)
+        if lacking := peer.allowed - live[peer.key].allowed:
+            return broken(f"the peer {peer.name} lacks the allowed IPs {min(map(str, lacking))}", RESTORE)
+    # WireGuard sends a packet to the peer with the longest prefix, and takes answers from no other.
     owners = Prefixes({prefix: peer.name for peer in planned.values() for prefix in peer.allowed})
     # The gateway in use keeps these until the sidecar moves them.
     held = {evidence.status.gateways.in_use: carried(evidence.config)}
-    return [
+    stolen = [
         f"{planned[key].name if key in planned else 'an unknown peer'} is allowed {prefix}, "
         f"which belongs to {owner}"
-        for key, found in evidence.live_peers.items()
+        for key, found in live.items()
         for prefix in found.allowed.difference(held.get(key, ()))
         if key not in planned or prefix not in planned[key].allowed
         if (owner := owners.holding(prefix))
     ]
+    return broken(first_of(stolen), RESTORE) if stolen else None
 
 
 def check_connect(evidence: Evidence) -> Finding:
@@ -102,14 +110,12 @@ def check_connect(evidence: Evidence) -> Finding:
     chosen = sample(candidates, _MOST_DIALLED)
     calls = [call for calls in chosen for call in calls]
     if evidence.asked_for:  # perhaps by an address that is not among those
-        asked = (
-            each.call._replace(node=evidence.asked_for) for each in evidence.subject.targets if each.call
-        )
+        asked = (call._replace(node=evidence.asked_for) for call in evidence.subject.calls)
         calls = list(dict.fromkeys([*asked, *calls]))
     if not any(evidence.netlink.way_to(call.sent_to) for call in calls):
         return skipped("needs a route")  # an earlier step says so, and a connect would only hang
-    results = evidence.dial(calls)
-    if failed := [(call, result) for call, result in results if result.verdict != Verdict.REACHED]:
+    results = list(dial(calls, evidence.conntrack))
+    if failed := [(call, result) for call, result in results if not result.is_reached]:
         call, result = failed[0]
         return broken(
             first_of([f"{call.node}: {result.detail}" for call, result in failed]),

@@ -2,8 +2,8 @@
 
 from chains.ruleset import Purpose
 from kubeletdnat.doctor import netfilter
-from kubeletdnat.doctor.evidence import RESTORE, Evidence
-from kubeletdnat.doctor.findings import Finding, broken, first_of, ok, warning
+from kubeletdnat.doctor.evidence import Evidence
+from kubeletdnat.doctor.findings import Finding, first_of, ok, warning
 
 ONE_DNAT = "a connection gets only one DNAT in a network namespace, and ours comes before kube-proxy's"
 LEAVE_THE_HOST = (
@@ -13,14 +13,14 @@ LEAVE_THE_HOST = (
 
 
 def check_remote_networks(evidence: Evidence) -> Finding:
-    if missing := netfilter.missing(evidence, Purpose.PREFIX):
-        return broken(f"a remote network is not translated: the kernel lacks {first_of(missing)}", RESTORE)
-    if missing := netfilter.missing(evidence, Purpose.EXEMPTION):
-        return broken(f"what should stay local is captured: the kernel lacks {first_of(missing)}", RESTORE)
+    if fault := netfilter.lacking(evidence, Purpose.PREFIX, "a remote network is not translated"):
+        return fault
+    if fault := netfilter.lacking(evidence, Purpose.EXEMPTION, "what should stay local is captured"):
+        return fault
     if captured := evidence.status.captured:
         flag = f"--keep-local {','.join(map(str, captured[:5]))}"
         return warning(
-            f"the open connection to {first_of(list(map(str, captured)))} is not mapped, "
+            f"the open connection to {first_of(captured)} is not mapped, "
             "so it will be reset, and go to the hosted cluster when it is next dialled",
             f"If it is the seed's, give the sidecar `{flag}`. `kubeletdnat plan` lists them all.",
         )
@@ -32,4 +32,4 @@ def check_remote_networks(evidence: Evidence) -> Finding:
         )
     networks = ", ".join(f"{network} by {transit}" for network, transit in evidence.config.remote_networks)
     kept = ", ".join(map(str, evidence.frame.exempt))
-    return ok(networks + f"; kept local: {kept}" * bool(kept))
+    return ok(f"{networks}; kept local: {kept}" if kept else networks)

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from chains.addresses import Address, Destination, Network, host_network, is_within
+from chains.addresses import Address, Destination, host_network, is_within
 from kubeletdnat.doctor import leftovers, pods
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, first_of, ok, sample, skipped, warning
 from kubeletdnat.host import lookup
-from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan.longest_prefix import Prefixes, first_host
 from kubeletdnat.plan.network import Link, Route
 from kubeletdnat.plan.routes import PROTOCOL, networks_beyond
@@ -20,9 +19,9 @@ _MOVE = "Choose a --node-access-network that nothing here uses, at both ends of 
 def check_routes(evidence: Evidence) -> Finding:
     config, link = evidence.config, evidence.tunnel
     stale = leftovers.check_routes(evidence)
-    if refused := evidence.status.refusals:
+    if refused := evidence.desired.routing.refusals:
         remedy = "Choose a --node-access-network, and --route networks, that do not hold that address."
-        if any(evidence.desired.routing.conflicts.get(net) == refused[0] for net in config.transit_networks):
+        if next(iter(evidence.desired.routing.conflicts), None) in config.transit_networks:
             remedy = "Give that --remote-network a transit network that nothing here uses, at both ends."
             return broken(first_of(refused), remedy)
         if config.wireguard:
@@ -34,10 +33,10 @@ def check_routes(evidence: Evidence) -> Finding:
         return _check_routes_to_nodes(evidence)
     if not (link and link.is_up):
         return stale or skipped(f"needs {config.interface}")
-    if evidence.config.role.relays:
+    if config.role.relays:
         back = _missing(evidence, link) or _stray_answers(evidence, link)
         onward = _check_routes_to_nodes(evidence)
-        return back or (onward if onward.remedy else stale or onward)
+        return back or (onward if onward.state in (State.WARNING, State.BROKEN) else stale or onward)
     return (
         _missing(evidence, link)
         or _stray_access(evidence, link)
@@ -57,7 +56,7 @@ def _missing(evidence: Evidence, link: Link) -> Finding | None:
             network, (route.network for route in evidence.routes if route.link == link.number)
         )
         # Policy routing may do it.
-        if not (is_routed or _enters(evidence, network[min(1, network.num_addresses - 1)], link)):
+        if not (is_routed or evidence.enters_tunnel(network[min(1, network.num_addresses - 1)])):
             return broken(f"{network} is not routed into {link.name}", remedy)
     dialled = [key for _, key, _ in evidence.followed] + [key for key, _, _ in evidence.crossings]
     for key in dialled if evidence.config.role.dials else ():
@@ -70,7 +69,7 @@ def _missing(evidence: Evidence, link: Link) -> Finding | None:
 
 def _stray_answers(evidence: Evidence, link: Link) -> Finding | None:
     for address in pods.of_replicas(evidence):
-        if not _enters(evidence, address, link):
+        if not evidence.enters_tunnel(address):
             return broken(
                 f"answers to {address}, a replica's address, are not routed into {link.name}",
                 f"Look at `ip route get {address}`, and at `ip rule`.",
@@ -107,10 +106,10 @@ def _stray_transit(evidence: Evidence, link: Link) -> Finding | None:
 def _uncarried(evidence: Evidence) -> Finding | None:
     """WireGuard drops what is in no peer's allowed IPs."""
     config = evidence.config
-    if not evidence.desired.needs_agents:
-        return None
     carried = config.access_networks + config.cluster_cidrs + config.tunnel_networks
-    if config.wireguard and (lost := [str(net) for net in config.routes if not is_within(net, carried)]):
+    if evidence.desired.needs_agents and (
+        lost := [str(net) for net in config.routes if not is_within(net, carried)]
+    ):
         return broken(
             f"--route {first_of(lost)} leads into the mesh, but is in no peer's allowed IPs",
             "The mesh carries only pods and kubelets. Leave out that --route, and dial the pods themselves. "
@@ -122,7 +121,7 @@ def _uncarried(evidence: Evidence) -> Finding | None:
 def _outdone(evidence: Evidence, link: Link) -> Finding | None:
     """Another route beats ours for addresses that lie beyond the tunnel."""
     for route, address, whose in islice(_contested(evidence, link), _MOST_LOOKED_UP):
-        if not _enters(evidence, address, link):
+        if not evidence.enters_tunnel(address):
             fate = "is refused by" if route.link is None else f"misses {link.name} because of"
             return broken(
                 f"{address} of {whose} {fate} the route for {_named(evidence, route)}",
@@ -234,15 +233,8 @@ def _strays(evidence: Evidence, tunnel: Link) -> Iterator[tuple[Address, Route |
             yield access, best[access], evidence.name_of(way.link) if way else None
 
 
-def _enters(evidence: Evidence, address: Address, link: Link) -> bool:
-    return is_routed_into(evidence.netlink, link, address)
-
-
 def _index(routes: Iterable[Route]) -> Prefixes[Route]:
-    best: dict[Network, Route] = {
-        route.network: route for route in sorted(routes, key=lambda route: -route.metric)
-    }
-    return Prefixes(best)
+    return Prefixes({route.network: route for route in sorted(routes, key=lambda route: -route.metric)})
 
 
 def _beats(route: Route, other: Route) -> bool:

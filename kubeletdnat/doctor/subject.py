@@ -8,11 +8,10 @@ from chains.addresses import Destination, Network, parse_destination
 from chains.ruleset import Remap
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Reader, Reference, Service
-from kubeletdnat.cluster.webhooks import Webhook, Write
-from kubeletdnat.config import Config
+from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.errors import ApiError, InputError
-from kubeletdnat.observe.blockers import writes_of_a_new_gateway
-from kubeletdnat.plan.desired import Desired
+from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
+from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.targets import IsRouted, Target, target_at, targets_of
 
 # A node's name, an address and port, a Service, or everything.
@@ -22,6 +21,10 @@ OpenReader = Callable[[], AbstractContextManager[Reader]]
 _ENDPOINTS_OF_ONE, _ENDPOINTS_OF_EACH = 20, 2
 
 
+class NoApiError(ApiError):
+    """There is nobody to ask."""
+
+
 class Subject(NamedTuple):
     question: Question = None
     node: str | None = None  # by its name, or by its kubelet's address
@@ -29,12 +32,15 @@ class Subject(NamedTuple):
     targets: Sequence[Target] = ()
     unread: Sequence[ApiError] = ()
     service_networks: Sequence[Network] = ()  # only if some target has no way
-    webhooks: Sequence[Webhook] = ()
-    gateway_writes: Sequence[Write] = ()  # only if we use gateways, and could list the webhooks
+    blockers: Sequence[Blocker] | None = None  # only if we use gateways, and could list the webhooks
 
     @property
     def is_a_target(self) -> bool:
         return isinstance(self.question, Destination | Reference)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [target.call for target in self.targets if target.call]
 
 
 def parse(text: str | None) -> Question:
@@ -54,27 +60,26 @@ def parse(text: str | None) -> Question:
 
 
 def look_up(
-    question: Question, desired: Desired, config: Config, open_reader: OpenReader | str, is_routed: IsRouted
+    question: Question, seen: Inspection, open_reader: OpenReader | None, is_routed: IsRouted
 ) -> Subject:
-    """In place of `open_reader`, a text says why there is nobody to ask."""
-    if isinstance(question, str):
+    if isinstance(question, str) or (not question and seen.config.role.has_node):
         return Subject(question, question)
-    subject = Subject(question)
-    if isinstance(question, Destination):
-        subject = _at_address(question, desired, config, is_routed)
-    if isinstance(open_reader, str):
-        return subject._replace(unread=[] if isinstance(question, Destination) else [ApiError(open_reader)])
+    subject = _at_address(question, seen, is_routed) if isinstance(question, Destination) else None
+    if not (open_reader and seen.knows_nodes):
+        why_not = "the Nodes come from a file" if seen.knows_nodes else "needs api"
+        return subject or Subject(question, unread=[NoApiError(why_not)])
     with open_reader() as reader:
-        if not isinstance(question, Destination):
-            subject = _behind_services(question, desired, config, reader, is_routed)
-        if any(not (target.call or target.kept_by) for target in subject.targets):
+        asked = question if isinstance(question, Reference) else None
+        subject = subject or _behind_services(asked, seen, reader, is_routed)
+        if any(target.lacks_a_flag for target in subject.targets):
             return subject._replace(service_networks=reader.service_networks())
     return subject
 
 
 def _behind_services(
-    asked: Reference | None, desired: Desired, config: Config, reader: Reader, is_routed: IsRouted
+    asked: Reference | None, seen: Inspection, reader: Reader, is_routed: IsRouted
 ) -> Subject:
+    desired, config = seen.desired, seen.config
     if asked:
         found = [service] if (service := reader.service(asked)) else []
     else:
@@ -84,14 +89,13 @@ def _behind_services(
     subject = Subject(asked, None, found, targets, reader.unread)
     if desired.expects_gateways and any(kind in reader.webhooks for kind in services.ADMISSION):
         webhooks = [webhook for listed in reader.webhooks.values() for webhook in listed]
-        return subject._replace(
-            webhooks=webhooks, gateway_writes=writes_of_a_new_gateway(desired, config, reader)
-        )
+        writes = writes_of_a_new_gateway(desired, config, reader)
+        return subject._replace(blockers=blockers(webhooks, writes, targets, desired, config))
     return subject
 
 
-def _at_address(asked: Destination, desired: Desired, config: Config, is_routed: IsRouted) -> Subject:
-    address, port = asked
+def _at_address(asked: Destination, seen: Inspection, is_routed: IsRouted) -> Subject:
+    desired, config, (address, port) = seen.desired, seen.config, asked
     # A packet capture shows transit addresses.
     for network, transit in config.remote_networks:
         if address in transit:
@@ -99,10 +103,7 @@ def _at_address(asked: Destination, desired: Desired, config: Config, is_routed:
             break
     target = target_at(Destination(address, port), desired, config, is_routed)
     kubelets = [
-        planned
-        for planned in map(desired.nodes.__getitem__, sorted(desired.nodes))
-        if address in planned.addressing.addresses + planned.access
-        if port == (planned.addressing.port or config.default_port)
+        each for each in seen.nodes_at(address) if port == (each.addressing.port or config.default_port)
     ]
     if not kubelets:
         return Subject(asked, targets=[target])

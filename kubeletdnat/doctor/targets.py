@@ -3,17 +3,26 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
-from chains.addresses import Address
 from kubeletdnat.cluster.services import Service, TooManyError
-from kubeletdnat.config import values
-from kubeletdnat.doctor import black_hole, far_end, remote
+from kubeletdnat.doctor import black_hole, far_end, pods, remote
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, sample, skipped, warning
+from kubeletdnat.doctor.findings import (
+    Finding,
+    State,
+    and_more,
+    broken,
+    count,
+    first_of,
+    ok,
+    sample,
+    skipped,
+    warning,
+)
 from kubeletdnat.doctor.reach import WRONG_PATH
+from kubeletdnat.doctor.subject import NoApiError
 from kubeletdnat.errors import ApiError
 from kubeletdnat.observe.dial import Result, Verdict
-from kubeletdnat.observe.probe import SERVICE_CONNECTS_PER_SECOND
-from kubeletdnat.plan.calls import Call
+from kubeletdnat.observe.service_verdict import Flaw, dial_targets, flaw_of
 from kubeletdnat.plan.targets import Part, Target, name_of
 
 _GRANT = "manifests/components/service-checks grants the rights."
@@ -38,8 +47,7 @@ def check_connect(evidence: Evidence) -> Finding:
     if not results:
         return skipped("needs a target that something leads to")
     details = [result.detail for _, result in results]
-    more = f" (and {len(details) - 4} more)" * (len(details) > 4)
-    return _worst(_misses(evidence, results)) or ok("; ".join(details[:4]) + more)
+    return _worst(_misses(evidence, results)) or ok("; ".join(details[:4]) + and_more(len(details) - 4))
 
 
 def check_services(evidence: Evidence) -> Finding:
@@ -47,21 +55,26 @@ def check_services(evidence: Evidence) -> Finding:
     subject = evidence.subject
     if subject.unread and not subject.services:
         detail = f"did not look at webhooks and aggregated APIs: {_why_unread(subject.unread)}"
-        is_refused = all(error.status == 403 for error in subject.unread)
-        is_expected = is_refused or not evidence.has_api
-        return Finding(State.SKIPPED if is_expected else State.WARNING, detail, _GRANT * is_refused)
+        if all(error.status == 403 for error in subject.unread):
+            return Finding(State.SKIPPED, detail, _GRANT)
+        return skipped(detail) if isinstance(subject.unread[0], NoApiError) else warning(detail)
     results = _dial(evidence)
-    if found := _worst([*_obstacles(evidence), *_misses(evidence, results), *_unread(subject.unread)]):
-        unread = subject.unread and "did not look" not in found.detail
-        more = f"; did not look at all: {_why_unread(subject.unread)}" if unread else ""
-        return found._replace(detail=found.detail + more)
+    faults, unread = [*_obstacles(evidence), *_misses(evidence, results)], _unread(subject.unread)
+    if found := _worst(faults + unread):
+        return found._replace(detail=f"{found.detail}; {unread[0].detail}") if faults and unread else found
     if not subject.services:
         return ok("no webhook or aggregated API names a Service")
     external = sum(bool(service.external_name) for service in subject.services)
-    return ok(
-        f"reached {count(len(subject.services) - external, 'Service')} of webhooks and aggregated APIs"
-        + f"; did not dial {count(external, 'ExternalName')}" * bool(external)
-    )
+    detail = f"reached {count(len(subject.services) - external, 'Service')} of webhooks and aggregated APIs"
+    return ok(f"{detail}; did not dial {count(external, 'ExternalName')}" if external else detail)
+
+
+def check_webhooks(evidence: Evidence) -> Finding:
+    """Could one keep the gateways from coming back?"""
+    subject = evidence.subject
+    if subject.blockers:
+        return warning(first_of(subject.blockers), subject.blockers[0].remedy)
+    return ok(f"none{' that could be read' if subject.unread else ''} can keep a new gateway from starting")
 
 
 def _worst(findings: Iterable[Finding]) -> Finding | None:
@@ -85,21 +98,20 @@ def _describe(evidence: Evidence, target: Target) -> str:
 
 
 def _why_unread(errors: Sequence[ApiError]) -> str:
-    rights = [str(error).rpartition("a role that may ")[2] for error in errors if error.status == 403]
+    rights = [error.action for error in errors if error.status == 403]
     others = [str(error) for error in errors if error.status != 403]
     refused = [f"we may not {', '.join(list(dict.fromkeys(rights))[:6])}"] if rights else []
     return "; ".join(refused + others[:1])
 
 
-def _unread(errors: Sequence[ApiError]) -> Iterator[Finding]:
-    if errors:
-        if any(error.status == 403 for error in errors):
-            remedy = _GRANT
-        elif all(isinstance(error, TooManyError) for error in errors):
-            remedy = "Name a Service to be sure of it."
-        else:
-            remedy = "Name a Service to be sure of it, or give a longer --timeout."
-        yield warning(f"did not look at all: {_why_unread(errors)}", remedy)
+def _unread(errors: Sequence[ApiError]) -> list[Finding]:
+    if any(error.status == 403 for error in errors):
+        remedy = _GRANT
+    elif all(isinstance(error, TooManyError) for error in errors):
+        remedy = "Name a Service to be sure of it."
+    else:
+        remedy = "Name a Service to be sure of it, or give a longer --timeout."
+    return [warning(f"did not look at all: {_why_unread(errors)}", remedy)] if errors else []
 
 
 def _obstacles(evidence: Evidence) -> Iterator[Finding]:
@@ -129,23 +141,22 @@ def _faults_of(evidence: Evidence, service: Service, *, has_targets: bool) -> It
     """Asked about all, we do not cry wolf over a Service that is down anyway."""
     is_asked_for, name = evidence.subject.is_a_target, name_of(service)
     grave = State.BROKEN if is_asked_for else State.WARNING
-    if service.fault:
-        remedy = "Look at `kubectl get services --all-namespaces`, and at whatever names this one."
-        yield Finding(grave, f"{name} {service.fault}", remedy)
-    elif service.external_name:
-        if is_asked_for:
+    match flaw := flaw_of(service, evidence.config, has_targets=has_targets):
+        case Flaw.UNUSABLE:
+            remedy = "Look at `kubectl get services --all-namespaces`, and at whatever names this one."
+            yield Finding(grave, f"{name} {service.fault}", remedy)
+        case Flaw.EXTERNAL if is_asked_for:
             yield warning(
-                f"{name} is an ExternalName for {service.external_name}, which doctor does not dial",
+                f"{name} {flaw} for {service.external_name}, which doctor does not dial",
                 "The API server resolves that name in its own pod. Run doctor with that ADDRESS:PORT.",
             )
-    elif service.endpoints == () or not has_targets:
-        known = "has no ready endpoint" if service.endpoints is not None else "has no known endpoint"
-        yield Finding(State.WARNING if has_targets else grave, f"{name} {known}", _see_pods(service))
-    elif service.users and not (service.cluster_ips or evidence.config.aggregator_routing):
-        yield warning(
-            f"{name} is headless, so the API server can dial it only with {_AGGREGATOR}",
-            "If it has that flag, give us --aggregator-routing. Otherwise give the Service a ClusterIP.",
-        )
+        case Flaw.NO_READY_ENDPOINT | Flaw.NO_KNOWN_ENDPOINT:
+            yield Finding(State.WARNING if has_targets else grave, f"{name} {flaw}", _see_pods(service))
+        case Flaw.HEADLESS:
+            yield warning(
+                f"{name} {flaw}, so the API server can dial it only with {_AGGREGATOR}",
+                "If it has that flag, give us --aggregator-routing. Otherwise give the Service a ClusterIP.",
+            )
 
 
 def _see_pods(service: Service) -> str:
@@ -175,7 +186,7 @@ def _no_way(evidence: Evidence, target: Target, state: State, remedy: str) -> Fi
 
 
 def _missing_flags(evidence: Evidence) -> str:
-    lost = [each for each in evidence.subject.targets if not (each.call or each.kept_by)]
+    lost = [each for each in evidence.subject.targets if each.lacks_a_flag]
     networks: dict[str, str] = {}
     for part in (*Part, None):
         for each in sample([each for each in lost if each.part == part], _MOST_EXPLAINED):
@@ -189,51 +200,37 @@ def _network_for(evidence: Evidence, target: Target) -> tuple[str, str]:
     address = target.destination.address
     if network := next((each for each in evidence.subject.service_networks if address in each), None):
         return str(network), ""
-    nodes = [planned for _, planned in sorted(evidence.desired.nodes.items())]
+    nodes = evidence.all_nodes
     if target.part == Part.CLUSTER_IP:
         name, meaning = "SERVICE_CIDR", "the API server's --service-cluster-ip-range"
     elif any(address in planned.addressing.addresses for planned in nodes):
         name, meaning = "NODE_CIDR", "the nodes' network"
-    elif target.part or any(_holds(text, address) for planned in nodes for text in planned.node.pod_cidrs):
+    elif target.part or any(address in cidr for planned in nodes for cidr in pods.cidrs_of(planned)):
         name, meaning = "POD_CIDR", "the pods' network"
     else:
         name, meaning = "CIDR", "the network of Services, pods or nodes"
     return name, f" {name} is {meaning}, which holds {address}."
 
 
-def _holds(network: str, address: Address) -> bool:
-    try:
-        return address in values.network(network)
-    except ValueError:
-        return False
-
-
 # Connecting
 
 
 def _dial(evidence: Evidence) -> list[tuple[Target, Result]]:
-    """Nothing that the cluster names is dialled in the seed. An address that is kept local is."""
-    calls = [
-        (target, target.call or Call("", target.destination, target.destination.address, None))
-        for target in evidence.subject.targets
-        if target.call or (target.kept_by and not target.service)
-    ]
-    distinct = list(dict.fromkeys(call for _, call in calls))
-    results = dict(evidence.dial(distinct, SERVICE_CONNECTS_PER_SECOND)) if calls else {}
-    return [(target, results[call]) for target, call in calls]
+    results = dial_targets(evidence.subject.targets, evidence.conntrack)
+    return [(target, result) for target, result in results if result.verdict != Verdict.NOT_CARRIED]
 
 
 def _misses(evidence: Evidence, results: list[tuple[Target, Result]]) -> Iterator[Finding]:
-    reached = [target for target, result in results if result.verdict == Verdict.REACHED]
+    reached = [target for target, result in results if result.is_reached]
     is_first = True
     for target, (verdict, detail) in results:
         service = target.service
         if verdict == Verdict.REACHED:
             continue
         detail = f"{target.part} of {name_of(service)}: {detail}" if service else detail
-        if service and service.endpoints == () and verdict != Verdict.WRONG_PATH:
+        if service and verdict == Verdict.NO_BACKEND:
             if evidence.subject.is_a_target:
-                yield broken(f"{detail}; it has no ready endpoint", _see_pods(service))
+                yield broken(detail, _see_pods(service))
         else:
             # Only the first remedy is shown, and each may take a question to the gateway.
             yield broken(detail, _remedy(evidence, target, verdict, reached) if is_first else "")

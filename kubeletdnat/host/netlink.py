@@ -75,7 +75,7 @@ class Netlink:
         self._socket.change(f"create interface {name}", _NEW_LINK, CREATE | EXCLUSIVE, [body])
 
     def set_link(self, link: Link, *, ifalias: str = "", mtu: int = 0, state: str = "") -> None:
-        body = _LINK.pack(link.number, _UP * (state == "up"), _UP * bool(state))
+        body = _LINK.pack(link.number, _UP if state == "up" else 0, _UP if state else 0)
         body += attribute(_IFLA_IFALIAS, ifalias.encode()) if ifalias else b""
         body += _number_attribute(_IFLA_MTU, mtu) if mtu else b""
         self._socket.change(f"configure interface {link.name}", _SET_LINK, 0, [body])

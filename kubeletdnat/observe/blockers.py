@@ -1,6 +1,6 @@
 """Webhooks that are reached by the gateways, and without whose consent no new gateway can start."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -38,10 +38,8 @@ class Blocker(NamedTuple):
 def writes_of_a_new_gateway(desired: Desired, config: Config, reader: Reader) -> tuple[Write, ...]:
     """By its ReplicaSet's controller, the scheduler and the kubelet. It is labelled as the others are."""
     name, gateways = config.member_namespace, desired.gateways.known
-    namespace, pod = (
-        reader.namespace_labels(name),
-        reader.pod_labels(name, gateways[0].holder if gateways else ""),
-    )
+    namespace = reader.namespace_labels(name)
+    pod = reader.pod_labels(name, gateways[0].holder if gateways else "")
     return (
         Write("CREATE", "", "pods", namespace, pod),
         Write("CREATE", "", "pods/binding", namespace),
@@ -58,19 +56,13 @@ def blockers(
 ) -> list[Blocker]:
     """The certain ones first. `targets` are those of the webhooks' Services."""
     carried = {each.service.reference for each in targets if each.service and each.is_needed and each.call}
-    found = (
-        blocker
-        for webhook in webhooks
-        if webhook.failure_policy == "Fail" and _is_carried(webhook, carried, desired, config)
-        for blocker in _blocker(webhook, writes, config.member_namespace)
-    )
+    found = []
+    for webhook in webhooks:
+        if webhook.failure_policy == "Fail" and _is_carried(webhook, carried, desired, config):
+            write = max(writes, key=webhook.judges)
+            if match := webhook.judges(write):
+                found.append(Blocker(one_line(webhook.name), write.resource, match, config.member_namespace))
     return sorted(dict.fromkeys(found), key=lambda blocker: -blocker.match)
-
-
-def _blocker(webhook: Webhook, writes: Sequence[Write], namespace: str) -> Iterator[Blocker]:
-    write = max(writes, key=webhook.judges)
-    if match := webhook.judges(write):
-        yield Blocker(one_line(webhook.name), write.resource, match, namespace)
 
 
 def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired, config: Config) -> bool:
@@ -81,4 +73,4 @@ def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired, co
         address, port = parse_address(url.hostname or ""), url.port or 443
     except ValueError:
         return False
-    return address is not None and bool(call_to("", Destination(address, port), desired, config))
+    return address is not None and bool(call_to(Destination(address, port), desired, config))

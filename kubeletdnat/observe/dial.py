@@ -1,11 +1,13 @@
-"""A real TCP connect, and what became of it on its way."""
+"""Real TCP connects, and what became of each on its way."""
 
 import errno
 import os
 import select
 import socket
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -15,6 +17,9 @@ from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.network import Link
 
+CONNECTS_PER_SECOND = 20
+# Long enough for one lost SYN.
+TIMEOUT = 2.5
 # TCP's states while our FIN awaits its acknowledgement: FIN_WAIT1, LAST_ACK and CLOSING.
 _UNACKNOWLEDGED = (4, 9, 11)
 
@@ -24,15 +29,35 @@ class Verdict(StrEnum):
     WRONG_PATH = "wrong-path"
     REFUSED = "refused"
     NO_ANSWER = "no-answer"
-
-
-# What else can become of a Service: no flag leads to it, or it has nothing behind it.
-NOT_CARRIED, NO_BACKEND = "not-carried", "no-backend"
+    # Only of a Service: no flag leads to it, or it has nothing behind it.
+    NOT_CARRIED = "not-carried"
+    NO_BACKEND = "no-backend"
 
 
 class Result(NamedTuple):
     verdict: Verdict
     detail: str
+
+    @property
+    def is_reached(self) -> bool:
+        return self.verdict == Verdict.REACHED
+
+
+def dial(
+    calls: Iterable[Call], conntrack: Conntrack, pace: int = CONNECTS_PER_SECOND
+) -> Iterator[tuple[Call, Result]]:
+    """Attempts overlap, so that dead nodes do not slow the pass."""
+    under_way: deque[tuple[Attempt, float]] = deque()
+    with closing(Netlink()) as netlink:
+        for call in calls:
+            under_way.append((Attempt(call), time.monotonic() + TIMEOUT))
+            time.sleep(1 / pace)
+            while under_way and (under_way[0][0].wait(0) or under_way[0][1] < time.monotonic()):
+                attempt, _ = under_way.popleft()
+                yield attempt.call, attempt.finish(netlink, conntrack)
+        for attempt, deadline in under_way:
+            attempt.wait(deadline - time.monotonic())
+            yield attempt.call, attempt.finish(netlink, conntrack)
 
 
 def is_routed_into(netlink: Netlink, link: Link | None, address: Address) -> bool:

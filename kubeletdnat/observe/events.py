@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,9 +29,15 @@ _REMINDER = 1800.0
 # The replicas all see the same problem, within about this time.
 _SAME_OCCURRENCE = 30.0
 _NOT_FOUND, _CONFLICT = 404, 409
-# That no gateway has a Lease is told once, of their namespace. No node's name has a slash.
-NAMESPACE_PREFIX = "namespace/"
 
+
+class Namespace(NamedTuple):
+    """That no gateway has a Lease is told once, of their namespace."""
+
+    name: str
+
+
+About = str | Namespace  # a node, by its name
 Trouble = Problem | Unreached
 
 
@@ -45,12 +52,12 @@ class Ledger:
     """Which Events are due. No I/O."""
 
     def __init__(self) -> None:
-        self._told: dict[str, _Told] = {}
-        self._seen: Mapping[str, Trouble] = {}
+        self._told: dict[About, _Told] = {}
+        self._seen: Mapping[About, Trouble] = {}
 
     def due(
-        self, problems: Mapping[str, Trouble], nodes: Container[str], now: float
-    ) -> Iterator[tuple[str, Trouble | None]]:
+        self, problems: Mapping[About, Trouble], nodes: Container[About], now: float
+    ) -> Iterator[tuple[About, Trouble | None]]:
         """None stands for the end of a problem. What has lasted for only one look is not told."""
         seen, self._seen = self._seen, problems
         self._told = {
@@ -66,16 +73,16 @@ class Ledger:
             if is_news and has_credit and problem == seen.get(name):
                 yield name, problem
 
-    def note(self, name: str, problem: Trouble | None, now: float) -> None:
+    def note(self, name: About, problem: Trouble | None, now: float) -> None:
         before = self._told.pop(name, None)
         self._told[name] = _Told(problem, now, max(now, before.paid_until if before else now) + _INTERVAL)
 
 
-def troubles(desired: Desired, config: Config) -> tuple[dict[str, Trouble], Container[str]]:
+def troubles(desired: Desired, config: Config) -> tuple[dict[About, Trouble], Container[About]]:
     """And all that we may speak of. An agent speaks only of its own Node, or all would say the same."""
-    own, namespace = config.own_node, NAMESPACE_PREFIX + config.member_namespace
+    own, namespace = config.own_node, Namespace(config.member_namespace)
     names = (name for name in desired.problems if own in (None, name) and name in desired.nodes)
-    found: dict[str, Trouble] = {name: desired.problems[name][0] for name in names}
+    found: dict[About, Trouble] = {name: desired.problems[name][0] for name in names}
     if (why := desired.why_unreached) and why.cause == Cause.NO_GATEWAY:
         found[namespace] = why
     return found, _Subjects(namespace, desired.nodes)
@@ -83,7 +90,7 @@ def troubles(desired: Desired, config: Config) -> tuple[dict[str, Trouble], Cont
 
 @dataclass
 class _Subjects:
-    namespace: str
+    namespace: Namespace
     nodes: Container[str]
 
     def __contains__(self, name: object) -> bool:
@@ -103,7 +110,10 @@ class _Event(msgspec.Struct, rename="camel"):
 
 class Recorder:
     def __init__(
-        self, client: Client, component: str, look: Callable[[], tuple[Mapping[str, Trouble], Container[str]]]
+        self,
+        client: Client,
+        component: str,
+        look: Callable[[], tuple[Mapping[About, Trouble], Container[About]]],
     ) -> None:
         """`look` gives the `troubles` of the moment."""
         self._client, self._component, self._look = client, component, look
@@ -126,18 +136,29 @@ class Recorder:
             alive(pause + 120)
             time.sleep(pause)
 
-    def _record(self, node: str, problem: Trouble | None) -> None:
+    def _record(self, about: About, problem: Trouble | None) -> None:
         """Each node and reason has one Event, which every replica can name. Repeats raise its count."""
         reason = f"NodeAccess{_reason(problem)}"
-        digest = hashlib.sha256(f"{node} {self._component} {reason}".encode()).hexdigest()[:16]
-        name, now = f"{node.removeprefix(NAMESPACE_PREFIX)[:200].rstrip('.-')}.{digest}", datetime.now(UTC)
+        involved = _involved(about)
+        subject = about if isinstance(about, str) else f"namespace/{about.name}"
+        digest = hashlib.sha256(f"{subject} {self._component} {reason}".encode()).hexdigest()[:16]
+        name, now = f"{involved['name'][:200].rstrip('.-')}.{digest}", datetime.now(UTC)
         news = {
             "message": str(problem) if problem else "The problem is over",
             "lastTimestamp": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
         try:
             if not (old := self._get(name)):
-                self._client.call("POST", _EVENTS, body=news | self._new(name, node, reason, problem, news))
+                event = {
+                    "metadata": {"name": name},
+                    "involvedObject": involved,
+                    "source": {"component": self._component},
+                    "type": "Warning" if problem else "Normal",
+                    "reason": reason,
+                    "firstTimestamp": news["lastTimestamp"],
+                    "count": 1,
+                }
+                self._client.call("POST", _EVENTS, body=news | event)
             elif old.message != news["message"] or not _is_recent(old, now):
                 patch = {**news, "count": old.count + 1, "metadata": msgspec.to_builtins(old.metadata)}
                 self._client.call(
@@ -157,19 +178,6 @@ class Recorder:
                 return None
             raise
 
-    def _new(
-        self, name: str, node: str, reason: str, problem: Trouble | None, news: Mapping[str, str]
-    ) -> dict[str, object]:
-        return {
-            "metadata": {"name": name},
-            "involvedObject": _involved(node),
-            "source": {"component": self._component},
-            "type": "Warning" if problem else "Normal",
-            "reason": reason,
-            "firstTimestamp": news["lastTimestamp"],
-            "count": 1,
-        }
-
 
 def _reason(trouble: Trouble | None) -> str:
     if not trouble:
@@ -178,11 +186,11 @@ def _reason(trouble: Trouble | None) -> str:
     return name.title().replace("_", "")
 
 
-def _involved(name: str) -> dict[str, str]:
-    if name.startswith(NAMESPACE_PREFIX):
-        return {"apiVersion": "v1", "kind": "Namespace", "name": name.removeprefix(NAMESPACE_PREFIX)}
+def _involved(about: About) -> dict[str, str]:
+    if isinstance(about, Namespace):
+        return {"apiVersion": "v1", "kind": "Namespace", "name": about.name}
     # The kubelet too gives the Node's name as its uid, and kubectl looks for that.
-    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+    return {"apiVersion": "v1", "kind": "Node", "name": about, "uid": about}
 
 
 def _is_recent(event: _Event, now: datetime) -> bool:

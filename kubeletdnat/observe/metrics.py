@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from kubeletdnat import __version__
 from kubeletdnat.cluster.webhooks import Match
 from kubeletdnat.config import Config
-from kubeletdnat.observe.dial import NO_BACKEND, NOT_CARRIED, Verdict
+from kubeletdnat.observe.dial import Verdict
 from kubeletdnat.observe.gateway_metrics import GatewayMetrics
 from kubeletdnat.observe.stderr import StderrHandler
 from kubeletdnat.plan.problems import Reason
@@ -32,8 +32,8 @@ _WRITING = tuple(
 )
 _REPAIRING = tuple(step for step in _WRITING if step != Step.NODE_ROUTES)
 _FAILING = (*Step, "list", "watch", "announce", "events")
-_NOT_REACHED = tuple(verdict for verdict in Verdict if verdict != Verdict.REACHED)
-_SERVICE_NOT_REACHED = (*_NOT_REACHED, NOT_CARRIED, NO_BACKEND)
+_NOT_REACHED = Verdict.WRONG_PATH, Verdict.REFUSED, Verdict.NO_ANSWER
+_SERVICE_NOT_REACHED = (*_NOT_REACHED, Verdict.NOT_CARRIED, Verdict.NO_BACKEND)
 
 
 class _DroppedRecords(Collector):
@@ -103,7 +103,7 @@ class Metrics:
         for verdict in _NOT_REACHED:
             self._unreachable.labels(verdict).set(verdicts.get(verdict, 0))
 
-    def record_services(self, verdicts: Mapping[str, int], *, is_complete: bool) -> None:
+    def record_services(self, verdicts: Mapping[Verdict, int], *, is_complete: bool) -> None:
         self._services_reachable.set(verdicts.get(Verdict.REACHED, 0))
         for verdict in _SERVICE_NOT_REACHED:
             self._services_unreachable.labels(verdict).set(verdicts.get(verdict, 0))

@@ -2,24 +2,17 @@
 
 import logging
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from chains.conntrack import Conntrack
 from chains.errors import KernelError
 from kubeletdnat.errors import FailureLog
-from kubeletdnat.host.netlink import Netlink
-from kubeletdnat.observe.dial import Attempt, Result, Verdict
+from kubeletdnat.observe.dial import CONNECTS_PER_SECOND, Result, Verdict, dial
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.calls import Call
 
-CONNECTS_PER_SECOND = 20
-# A pass over Services must end in seconds. Within `TIMEOUT`, this opens 500 sockets at most.
-SERVICE_CONNECTS_PER_SECOND = 200
-# Long enough for one lost SYN.
-TIMEOUT = 2.5
 # A dead tunnel must show in far less time than a pass or its period may take.
 _SPOT_CHECK_PERIOD = 15.0
 _MISSES_OF_AN_OUTAGE = 20
@@ -27,20 +20,10 @@ _MISSES_OF_AN_OUTAGE = 20
 log = logging.getLogger(__name__)
 
 
-def probe_all(
-    calls: Iterable[Call], netlink: Netlink, conntrack: Conntrack, pace: int = CONNECTS_PER_SECOND
-) -> Generator[tuple[Call, Result], None, None]:
-    """Attempts overlap, so that dead nodes do not slow the pass."""
-    under_way: deque[tuple[Attempt, float]] = deque()
-    for call in calls:
-        under_way.append((Attempt(call), time.monotonic() + TIMEOUT))
-        time.sleep(1 / pace)
-        while under_way and (under_way[0][0].wait(0) or under_way[0][1] < time.monotonic()):
-            attempt, _ = under_way.popleft()
-            yield attempt.call, attempt.finish(netlink, conntrack)
-    for attempt, deadline in under_way:
-        attempt.wait(deadline - time.monotonic())
-        yield attempt.call, attempt.finish(netlink, conntrack)
+def log_change(message: str, before: Verdict | None, result: Result, **about: str) -> None:
+    if result.verdict != (before or Verdict.REACHED):
+        fields = {**about, "result": result.verdict, "detail": result.detail}
+        log.log(logging.INFO if result.is_reached else logging.WARNING, message, extra={"fields": fields})
 
 
 class Probe:
@@ -54,41 +37,36 @@ class Probe:
         alive: Callable[[float], None],
     ) -> None:
         self._period, self._calls, self._alive = period, calls, alive
-        self._metrics = metrics
+        self._metrics, self._conntrack = metrics, Conntrack()
         self._verdicts: dict[str, Verdict] = {}
         self._is_path_up: bool | None = None
 
     def run(self) -> None:
         failures, next_pass = FailureLog("the probe failed"), 0.0
-        with closing(Netlink()) as netlink, closing(Conntrack()) as conntrack:
-            while True:
-                try:
-                    if next_pass <= (began := time.monotonic()):
-                        next_pass = began + self._period
-                        self._pass(netlink, conntrack)
-                    elif self._has_path_changed(netlink, conntrack):
-                        next_pass = 0.0  # or the counts of nodes would gainsay it for a whole period
-                    failures.ended()
-                except KernelError as error:
-                    failures.failed(error)
-                self._alive(_SPOT_CHECK_PERIOD + 60)
-                time.sleep(
-                    max(1 / CONNECTS_PER_SECOND, min(_SPOT_CHECK_PERIOD, next_pass - time.monotonic()))
-                )
+        while True:
+            try:
+                if next_pass <= (began := time.monotonic()):
+                    next_pass = began + self._period
+                    self._pass()
+                elif self._has_path_changed():
+                    next_pass = 0.0  # or the counts of nodes would gainsay it for a whole period
+                failures.ended()
+            except KernelError as error:
+                failures.failed(error)
+            self._alive(_SPOT_CHECK_PERIOD + 60)
+            time.sleep(max(1 / CONNECTS_PER_SECOND, min(_SPOT_CHECK_PERIOD, next_pass - time.monotonic())))
 
-    def _has_path_changed(self, netlink: Netlink, conntrack: Conntrack) -> bool:
+    def _has_path_changed(self) -> bool:
         was_up, calls = self._is_path_up, islice(self._calls(), _MISSES_OF_AN_OUTAGE)
-        any(result.verdict == Verdict.REACHED for _, result in self._dial(calls, netlink, conntrack))
+        any(result.is_reached for _, result in self._dial(calls))
         return was_up != self._is_path_up
 
-    def _dial(
-        self, calls: Iterable[Call], netlink: Netlink, conntrack: Conntrack
-    ) -> Generator[tuple[Call, Result], None, None]:
+    def _dial(self, calls: Iterable[Call]) -> Iterator[tuple[Call, Result]]:
         """The path is down when so many calls in a row miss, or all that there are."""
         misses = count = 0
-        for call, result in probe_all(calls, netlink, conntrack):
+        for call, result in dial(calls, self._conntrack):
             self._alive(60)
-            count, misses = count + 1, 0 if result.verdict == Verdict.REACHED else misses + 1
+            count, misses = count + 1, 0 if result.is_reached else misses + 1
             if misses in (0, _MISSES_OF_AN_OUTAGE):
                 self._set_path(is_up=not misses)
             yield call, result
@@ -103,19 +81,13 @@ class Probe:
         self._is_path_up = is_up
         self._metrics.record_path(is_up)
 
-    def _pass(self, netlink: Netlink, conntrack: Conntrack) -> None:
+    def _pass(self) -> None:
         results: dict[str, Result] = {}
-        for call, result in self._dial(self._calls(), netlink, conntrack):
+        for call, result in self._dial(self._calls()):
             # A node counts as reached only if it is in every family.
-            if call.node not in results or results[call.node].verdict == Verdict.REACHED:
+            if call.node not in results or results[call.node].is_reached:
                 results[call.node] = result
-        for name, (verdict, detail) in results.items():
-            if verdict != self._verdicts.get(name, Verdict.REACHED):
-                level = logging.INFO if verdict == Verdict.REACHED else logging.WARNING
-                log.log(
-                    level,
-                    "probe result changed",
-                    extra={"fields": {"node": name, "result": verdict, "detail": detail}},
-                )
+        for name, result in results.items():
+            log_change("probe result changed", self._verdicts.get(name), result, node=name)
         self._verdicts = {name: result.verdict for name, result in results.items()}
         self._metrics.record_probe(Counter(self._verdicts.values()))

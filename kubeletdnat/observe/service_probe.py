@@ -20,9 +20,10 @@ from kubeletdnat.config import Config
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
-from kubeletdnat.observe.dial import NO_BACKEND, NOT_CARRIED, Verdict, is_routed_into
+from kubeletdnat.observe.dial import Result, Verdict, is_routed_into
 from kubeletdnat.observe.metrics import Metrics
-from kubeletdnat.observe.probe import SERVICE_CONNECTS_PER_SECOND, probe_all
+from kubeletdnat.observe.probe import log_change
+from kubeletdnat.observe.service_verdict import dial_targets, verdict_of
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import Target, name_of, targets_of
 
@@ -50,12 +51,12 @@ class ServiceProbe:
         alive: Callable[[float], None],
     ) -> None:
         self._client, self._desired, self._config = client, desired, config
-        self._metrics, self._alive = metrics, alive
+        self._metrics, self._alive, self._conntrack = metrics, alive, Conntrack()
         self._uses: dict[Kind, list[Use]] = {}
         self._services: dict[Reference, Service] = {}
         self._refused: set[Kind] = set()
         self._incomplete: set[Kind] = set()
-        self._verdicts: dict[Reference, str] = {}
+        self._verdicts: dict[Reference, Verdict] = {}
         self._webhooks: dict[Kind, list[Webhook]] = {}
         self._gateway_writes: tuple[Write, ...] = ()
         self._blockers: list[Blocker] = []
@@ -70,9 +71,10 @@ class ServiceProbe:
                 is_complete = self._read(reader, is_full=number % _FULL_PASS == 0)
                 self._read_webhooks(reader)
             try:
-                needed = self._needed()
-                self._warn_of_blockers([target for targets in needed.values() for target in targets])
-                self._record(self._dial(needed) if needed else {}, is_complete=is_complete)
+                targets = self._needed()
+                self._warn_of_blockers(targets)
+                self._judge(targets)
+                self._metrics.record_services(Counter(self._verdicts.values()), is_complete=is_complete)
                 failures.ended()
             except KernelError as error:
                 failures.failed(error)
@@ -128,43 +130,26 @@ class ServiceProbe:
         self._blockers = found
         self._metrics.record_blockers(Counter(blocker.match for blocker in found))
 
-    def _dial(self, needed: dict[Reference, list[Target]]) -> dict[Reference, tuple[str, str]]:
-        """Each Service's verdict, and its detail."""
-        results = {}
-        with closing(Netlink()) as netlink, closing(Conntrack()) as conntrack:
-            calls = dict.fromkeys(each.call for targets in needed.values() for each in targets if each.call)
-            for call, result in probe_all(calls, netlink, conntrack, SERVICE_CONNECTS_PER_SECOND):
-                self._alive(60)
-                results[call] = result
-        verdicts: dict[Reference, tuple[str, str]] = {}
-        for key, targets in needed.items():
-            service = self._services[key]
-            outcomes = [
-                results[each.call] if each.call else (NOT_CARRIED, f"no flag leads to {each.destination}")
-                for each in targets
-            ]
-            miss = next((outcome for outcome in outcomes if outcome[0] != Verdict.REACHED), None)
-            is_down = not targets or (miss and miss[0] in (Verdict.REFUSED, Verdict.NO_ANSWER))
-            if service.fault or (is_down and service.endpoints == ()):
-                verdicts[key] = NO_BACKEND, f"it {service.fault or 'has no ready endpoint'}"
-            elif outcomes:
-                verdicts[key] = miss or outcomes[0]
-        return verdicts
-
-    def _needed(self) -> dict[Reference, list[Target]]:
-        desired, needed = self._desired(), {}
+    def _needed(self) -> list[Target]:
+        desired = self._desired()
         with closing(Netlink()) as netlink:
             is_routed = partial(is_routed_into, netlink, netlink.link(self._config.interface))
-            for key, service in self._services.items():
-                targets = targets_of(service, desired, self._config, is_routed, _MOST_ENDPOINTS)
-                needed[key] = [target for target in targets if target.is_needed]
-        return needed
+            return [
+                target
+                for service in self._services.values()
+                for target in targets_of(service, desired, self._config, is_routed, _MOST_ENDPOINTS)
+                if target.is_needed
+            ]
 
-    def _record(self, results: dict[Reference, tuple[str, str]], *, is_complete: bool) -> None:
-        for key, (verdict, detail) in results.items():
-            if verdict != self._verdicts.get(key, Verdict.REACHED):
-                fields = {"service": name_of(self._services[key]), "result": verdict, "detail": detail}
-                level = logging.INFO if verdict == Verdict.REACHED else logging.WARNING
-                log.log(level, "a Service's probe result changed", extra={"fields": fields})
-        self._verdicts = {key: verdict for key, (verdict, _) in results.items()}
-        self._metrics.record_services(Counter(self._verdicts.values()), is_complete=is_complete)
+    def _judge(self, targets: list[Target]) -> None:
+        results: dict[Reference, list[Result]] = {key: [] for key in self._services}
+        for target, result in dial_targets(targets, self._conntrack, partial(self._alive, 60)):
+            if target.service:
+                results[target.service.reference].append(result)
+        before, self._verdicts = self._verdicts, {}
+        for key, service in self._services.items():
+            if found := verdict_of(service, results[key], self._config):
+                log_change(
+                    "a Service's probe result changed", before.get(key), found, service=name_of(service)
+                )
+                self._verdicts[key] = found.verdict

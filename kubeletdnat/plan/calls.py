@@ -10,7 +10,7 @@ from kubeletdnat.plan.desired import Desired, NodePlan
 class Call(NamedTuple):
     """A connect to make, and what should happen to it."""
 
-    node: str
+    node: str  # empty for any other target
     destination: Destination
     sent_to: Address  # once translated
     through: str | None  # the interface that it must leave by, if that is ours to say
@@ -36,7 +36,7 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
     return calls
 
 
-def call_to(name: str, destination: Destination, desired: Desired, config: Config) -> Call | None:
+def call_to(destination: Destination, desired: Desired, config: Config) -> Call | None:
     """To anything in the hosted cluster. None if no flag leads there, or if it is kept local."""
     address = destination.address
     routed = config.routes + (config.cluster_cidrs if config.wireguard else ())
@@ -45,13 +45,10 @@ def call_to(name: str, destination: Destination, desired: Desired, config: Confi
             address in network for network in (*routed, *(each.network for each in config.remote_networks))
         )
         is_a_node = destination.port in config.extra_ports and address in desired.translations.values()
-        return Call(name, destination, address, None) if is_listed or is_a_node else None
+        return Call("", destination, address, None) if is_listed or is_a_node else None
     if destination in desired.refused:
         return None
     if sent_to := desired.translations.get(destination) or desired.frame.remap(destination):
-        return Call(name, destination, sent_to, config.interface)
-    return (
-        Call(name, destination, address, config.interface)
-        if any(address in each for each in routed)
-        else None
-    )
+        return Call("", destination, sent_to, config.interface)
+    is_routed = any(address in network for network in routed)
+    return Call("", destination, address, config.interface) if is_routed else None

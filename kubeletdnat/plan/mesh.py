@@ -17,7 +17,7 @@ from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse, Writ
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.prefixes import PrefixClaims
 from kubeletdnat.plan.problems import Problem, Reason
-from kubeletdnat.plan.topology import GATEWAY_PREFIX, PREFIXES, Candidate, Peer
+from kubeletdnat.plan.topology import Candidate, Peer, PeerKind
 from kubeletdnat.plan.translations import TranslationTable, Withheld
 
 _USUAL_MTU, _LEAST_IPV6_MTU = 1420, 1280
@@ -61,9 +61,13 @@ class Mesh:
             for name in (() if config.role.relays else affected)
             for entry in [self._table.nodes.get(name)]
         }
-        for kind, known in ((Member, self.replicas), (Gateway, self._gateways)):
-            for lease, member in observations.of(kind).items():
-                known.pop(name := PREFIXES[kind] + lease, None)
+        self._has_seen_agent |= any(new and new.key for new in candidates.values())
+        for kind, leases, known in (
+            (PeerKind.REPLICA, observations.of(Member), self.replicas),
+            (PeerKind.GATEWAY, observations.of(Gateway), self._gateways),
+        ):
+            for lease, member in leases.items():
+                known.pop(name := kind.value + lease, None)
                 known.update({name: member} if member else {})
                 candidates[name] = topology.member_candidate(member, config) if member else None
         keys = {key for name, new in candidates.items() for key in self._claim(name, new)}
@@ -80,7 +84,6 @@ class Mesh:
             before = self._review(self._choose_gateway(observations)) | before
             leases = {each.key: self._gateways[each.name] for each in self.gateways.known}
             affected |= self._far_end.apply(observations, leases, self.gateways, own)
-        self._has_seen_agent |= any(new and new.key and "/" not in name for name, new in candidates.items())
         if self.needs_agents != (needs_agents := self._needs_agents()):
             self.needs_agents = needs_agents
             affected.update(self._table.nodes)
@@ -151,7 +154,7 @@ class Mesh:
             (after.values(), self._held_by_nodes.update),
         ):
             for peer in peers:
-                if peer and not peer.name.startswith(GATEWAY_PREFIX):
+                if peer and peer.kind != PeerKind.GATEWAY:
                     note(peer.allowed & self._carried)
         return before
 

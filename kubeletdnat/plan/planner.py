@@ -105,7 +105,7 @@ class Planner:
             now = self._table.problems(name) + (self._mesh.problems(name) if self._mesh else ())
             if now != (before := self._problems.get(name, ())):
                 changed[name] = now
-                if "/" not in name:  # a node
+                if name in self._table.nodes or name in self._nodes:  # it is a node, or was one
                     self._first_problems.subtract(problem.reason for problem in before[:1])
                     self._first_problems.update(problem.reason for problem in now[:1])
         self._problems = self._problems.updated({name: now or None for name, now in changed.items()})

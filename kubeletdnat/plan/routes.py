@@ -48,7 +48,8 @@ class Question(NamedTuple):
 def question(config: Config) -> Question:
     networks = () if config.no_routes else networks_beyond(config)
     is_about_the_pod = bool(networks) and config.role.dials
-    return Question(config.interface, networks, is_about_the_pod, config.remote_networks * is_about_the_pod)
+    remote = config.remote_networks if is_about_the_pod else ()
+    return Question(config.interface, networks, is_about_the_pod, remote)
 
 
 def networks_beyond(config: Config) -> tuple[Network, ...]:

@@ -31,6 +31,10 @@ class Target(NamedTuple):
     part: Part | None = None
     is_needed: bool = True  # false for the part of a Service that the API server is not known to dial
 
+    @property
+    def lacks_a_flag(self) -> bool:
+        return not (self.call or self.kept_by)
+
     def __str__(self) -> str:
         if not self.service:
             return str(self.destination)
@@ -39,13 +43,13 @@ class Target(NamedTuple):
 
 def name_of(service: Service) -> str:
     users = service.users
-    more = f" and {len(users) - 1} more" * (len(users) > 1)
+    more = f" and {len(users) - 1} more" if len(users) > 1 else ""
     return str(service.reference) + (f" ({users[0]}{more})" if users else "")
 
 
 def target_at(destination: Destination, desired: Desired, config: Config, is_routed: IsRouted) -> Target:
     frame = desired.frame
-    if call := call_to("", destination, desired, config):
+    if call := call_to(destination, desired, config):
         return Target(destination, call)
     if kept_by := next((each for each in frame.exempt + config.kept_local if each.covers(destination)), None):
         return Target(destination, None, kept_by)

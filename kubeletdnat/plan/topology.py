@@ -4,6 +4,7 @@ import base64
 import binascii
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from enum import Enum
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
@@ -26,14 +27,21 @@ from kubeletdnat.plan.mapping import is_usable
 from kubeletdnat.plan.problems import Problem, Reason, quoted
 
 DEFAULT_PORT = 7838
-# No node's name has a slash, so members and nodes can share one index.
-MEMBER_PREFIX, GATEWAY_PREFIX = "lease/", "gateway/"
-PREFIXES = {Member: MEMBER_PREFIX, Gateway: GATEWAY_PREFIX}
-# A node cannot write a Lease, so it must not displace a replica or a gateway by being older.
-_TIERS = {Member: -2, Gateway: -1}
 # Gateways call us. Until one has, the kernel's WireGuard would fail each connect for want of an endpoint.
 # With this one, the discard port, it holds the packets.
 NOWHERE = Destination(IPv4Address("127.0.0.1"), 9)
+
+
+class PeerKind(Enum):
+    """Each value begins the names of its kind. No node's name has a slash, so all can share one index."""
+
+    NODE = ""
+    REPLICA = "lease/"
+    GATEWAY = "gateway/"
+
+
+# A node cannot write a Lease, so it must not displace a replica or a gateway by being older.
+_TIERS = {PeerKind.REPLICA: -2, PeerKind.GATEWAY: -1}
 
 
 class Peer(NamedTuple):
@@ -42,6 +50,7 @@ class Peer(NamedTuple):
     allowed: frozenset[Network]
     endpoint: Destination | None
     balancer: Destination | None = None  # in place of an endpoint: we must find a flow that leads to it
+    kind: PeerKind = PeerKind.NODE
 
 
 class Candidate(NamedTuple):
@@ -52,6 +61,7 @@ class Candidate(NamedTuple):
     prefixes: tuple[Network, ...]
     endpoint: Destination | None
     problems: tuple[Problem, ...]
+    kind: PeerKind = PeerKind.NODE
 
 
 def peer(
@@ -66,12 +76,12 @@ def peer(
     if not key or key == own_key or name == config.own_node:
         return None
     # Replicas have nothing to say to each other, and a gateway serves only replicas.
-    is_replica = name.startswith(MEMBER_PREFIX)
+    is_replica = candidate.kind == PeerKind.REPLICA
     if (config.role.dials and is_replica) or (config.role.relays and not is_replica):
         return None
     if is_replica and candidate.endpoint in balancers:
-        return Peer(name, key, frozenset(granted), None, candidate.endpoint)
-    return Peer(name, key, frozenset(granted), candidate.endpoint)
+        return Peer(name, key, frozenset(granted), None, candidate.endpoint, candidate.kind)
+    return Peer(name, key, frozenset(granted), candidate.endpoint, None, candidate.kind)
 
 
 def balancers(
@@ -115,17 +125,18 @@ def node_candidate(node: Node, access: tuple[Address, ...], config: Config) -> C
 
 def member_candidate(member: Member, config: Config) -> Candidate:
     problems: list[Problem] = []
+    kind = PeerKind.GATEWAY if isinstance(member, Gateway) else PeerKind.REPLICA
     key = _key_of(member.announcement, problems)
     hosts = [f"{text}/{128 if ':' in text else 32}" for text in member.addresses]
     prefixes = _prefixes_of(hosts, config.tunnel_networks, "--member-network", problems)
     # An endpoint in a gateway's Lease could make a replica send packets into the seed.
     endpoint = (
         NOWHERE
-        if isinstance(member, Gateway)
+        if kind == PeerKind.GATEWAY
         else _endpoint_of(member.announcement, config, [], problems, is_trusted=True)
     )
-    own_rank = Rank(_TIERS[type(member)], False, member.created or "~", PREFIXES[type(member)] + member.name)
-    return Candidate(own_rank, key, tuple(prefixes), endpoint, tuple(problems))
+    own_rank = Rank(_TIERS[kind], False, member.created or "~", kind.value + member.name)
+    return Candidate(own_rank, key, tuple(prefixes), endpoint, tuple(problems), kind)
 
 
 def _prefixes_of(

@@ -38,7 +38,8 @@ class Sweeper:
         now, cpu = time.monotonic(), time.thread_time()
         self._scope = max(scope, self._scope)
         if not self._sweep:
-            self._begins = self._begins or max(self._rest_until, now + _DELAY * (scope != Scope.PATH))
+            earliest = now if scope == Scope.PATH else now + _DELAY
+            self._begins = self._begins or max(self._rest_until, earliest)
             if now < self._begins and self._rest_until:  # the first has nothing to share
                 return Outcome(resume_at=self._begins)
         sweep, self._sweep, forgotten = self._sweep or self._entries(desired), None, 0

@@ -11,7 +11,6 @@ from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
-from kubeletdnat.plan.unreached import Unreached
 from kubeletdnat.sync import captured
 from kubeletdnat.sync.kernel import Drift, Kernel
 from kubeletdnat.sync.outcomes import Step
@@ -23,14 +22,12 @@ class KernelState(NamedTuple):
     backend: str
     why_backend: str
     network: LocalNetwork
-    refusals: tuple[str, ...]  # why each network that should have a route has none
     drift: Drift
     failures: Mapping[Step, str]  # why a step's part of the kernel could not be read
     captured: tuple[Destination, ...]  # open connections that a remote network would take
     live_peers: Mapping[str, LivePeer]
     gateways: Gateways  # with the one that the kernel has in use
     round_trips: Mapping[str, float]  # to each gateway that answers, by key
-    why_unreached: Unreached | None
 
 
 def inspect(config: Config, kernel: Kernel, observations: Observations) -> tuple[Desired, KernelState]:
@@ -50,12 +47,10 @@ def inspect(config: Config, kernel: Kernel, observations: Observations) -> tuple
         backend=kernel.choice.backend.name,
         why_backend=kernel.choice.why,
         network=kernel.routes.network,
-        refusals=desired.routing.refusals,
         drift=drift,
         failures=failures,
         captured=tuple(captured.by_remote_networks(desired)),
         live_peers=kernel.peers.live,
         gateways=desired.gateways._replace(in_use=kernel.peers.gateway),
         round_trips=round_trips,
-        why_unreached=desired.why_unreached,
     )

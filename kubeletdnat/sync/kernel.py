@@ -1,11 +1,12 @@
 """The kernel as a round sees it: a function for each step, and a way to look without writing."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from chains import choice
+from chains.addresses import Network
 from chains.errors import KernelError
 from chains.lock import WriterLock
 from chains.ruleset import Difference, Frame
@@ -45,19 +46,25 @@ class Drift(NamedTuple):
     def __bool__(self) -> bool:
         return any(self)
 
+    def shared_faults(self, ignored: Container[Network | None] = ()) -> list[str]:
+        """What harms every node and remote network, less the lost rules of `ignored` networks."""
+        return [
+            *(f"the kernel lacks `{rule}`" for rule in self.rules.missing if rule.network not in ignored),
+            *(f"somebody has added `{rule}`" for rule in self.rules.surplus),
+            *(f"{sysctls.dotted(name)} is 0" for name in self.forwarding),
+        ]
+
     def faults(self, nodes: Iterable[NodePlan]) -> Iterator[str]:
         """For each node, what keeps it from working though the plan provides for it, or ""."""
         unwritten = {setting.key for setting in self.peers.write}
-        common = [f"the kernel lacks `{rule}`" for rule in self.rules.missing[:1]]
-        common += [f"somebody has added `{rule}`" for rule in self.rules.surplus[:1]]
-        off = [f"{sysctls.dotted(name)} is 0" for name in self.forwarding[:1]]
+        shared = next(iter(self.shared_faults()), "")
         for node in nodes:
             if any(map(self.rules.affects, node.translations)):
                 yield "its rules are missing from the kernel, or wrong"
-            elif node.peer and node.peer.key in unwritten and not common:
+            elif node.peer and node.peer.key in unwritten and not (self.rules.missing or self.rules.surplus):
                 yield "its peer is not in the interface"
             else:
-                yield next(iter(common + off), "") if node.translations or node.transit or node.peer else ""
+                yield shared if node.translations or node.transit or node.peer else ""
 
 
 def open_kernel(config: Config, *, makes_key: bool = False) -> "Kernel":

@@ -8,8 +8,7 @@ import time
 from chains.addresses import parse_destination
 from chains.conntrack import Conntrack
 from kubeletdnat.host.netlink import Netlink
-from kubeletdnat.observe.dial import Attempt
-from kubeletdnat.observe.probe import CONNECTS_PER_SECOND
+from kubeletdnat.observe.dial import CONNECTS_PER_SECOND, Attempt
 from kubeletdnat.plan.calls import Call
 from tests.integration.patient import INTERNAL, bypass_the_tunnel_by_port, open_a_side_door
 from tests.lab import consistently, eventually, node

@@ -8,7 +8,7 @@ from chains.addresses import parse_destination
 from kubeletdnat.config import Config
 from kubeletdnat.config.role import CONTROL_PLANE, NODE
 from kubeletdnat.plan.claims import Rank
-from kubeletdnat.plan.topology import Candidate, Peer, peer
+from kubeletdnat.plan.topology import Candidate, Peer, PeerKind, peer
 from tests.unit.observing import observed
 from tests.unit.test_peers import a_node, new_planner
 
@@ -17,18 +17,22 @@ ENDPOINT = parse_destination("192.0.2.1:7838")
 FIRST, SECOND = ip_address("10.1.1.1"), ip_address("10.1.1.2")
 
 
-def peer_of(role, name, key="theirs", granted=WANTED):
+def peer_of(role, name, key="theirs", granted=WANTED, kind=PeerKind.NODE):
     config = Config(role=role, wireguard=True, node_name="us")
-    return peer(config, "ours", Candidate(Rank(0, False, "1", name), key, WANTED, ENDPOINT, ()), granted)
+    return peer(
+        config, "ours", Candidate(Rank(0, False, "1", name), key, WANTED, ENDPOINT, (), kind), granted
+    )
 
 
-@pytest.mark.parametrize(("role", "name"), [(CONTROL_PLANE, "worker"), (NODE, "worker"), (NODE, "lease/a")])
-def test_nodes_peer_with_everybody(role, name):
-    assert peer_of(role, name) == Peer(name, "theirs", frozenset(WANTED), ENDPOINT)
+@pytest.mark.parametrize(
+    ("role", "kind"), [(CONTROL_PLANE, PeerKind.NODE), (NODE, PeerKind.NODE), (NODE, PeerKind.REPLICA)]
+)
+def test_nodes_peer_with_everybody(role, kind):
+    assert peer_of(role, "a", kind=kind) == Peer("a", "theirs", frozenset(WANTED), ENDPOINT, None, kind)
 
 
 def test_control_planes_do_not_peer_with_each_other():
-    assert peer_of(CONTROL_PLANE, "lease/a") is None
+    assert peer_of(CONTROL_PLANE, "a", kind=PeerKind.REPLICA) is None
 
 
 @pytest.mark.parametrize("role", [CONTROL_PLANE, NODE])

@@ -84,7 +84,8 @@ def refusal(action: str, body: bytes, code: int | None = None, retry_after: str 
         kind = StaleVersionError
     elif code == 409 and not _BY_ADMISSION.search(status.message):
         kind = ConflictError
-    return kind(message, status=code, retry_after=_seconds(retry_after) or details.retry_after_seconds)
+    pause = _seconds(retry_after) or details.retry_after_seconds
+    return kind(message, status=code, retry_after=pause, action=action)
 
 
 def one_line(text: str) -> str:
