@@ -1,6 +1,6 @@
 """What `status` says of gateways on a replica, and of replicas on a gateway."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from kubeletdnat.cli.terminal import Cell, table
 from kubeletdnat.doctor.findings import count
@@ -21,10 +21,13 @@ def document(seen: Inspection) -> dict[str, object]:
     return {"gateways": gateways, "failovers": seen.failovers, "whyUnreached": why and str(why)}
 
 
-def lines(seen: Inspection) -> Iterator[Sequence[Cell]]:
+def lines(seen: Inspection) -> Iterator[list[Cell]]:
     if seen.config.wireguard and seen.config.role.relays:
-        rows = table("REPLICA POD FOUND FAILOVERS USES", map(_replica_cells, seen.replicas))
-        yield from [[], *rows] if seen.replicas else [[], ["No replica has a Lease."]]
+        yield []
+        if seen.replicas:
+            yield from table("REPLICA POD FOUND FAILOVERS USES", map(_replica_cells, seen.replicas))
+        else:
+            yield ["No replica has a Lease."]
     if seen.gateways:
         yield from [[], *table("GATEWAY POD STATE IN-USE ROUND-TRIP", map(_gateway_cells, seen.gateways))]
         yield [f"{count(seen.failovers, 'failover')} since the sidecar started."]
