@@ -15,7 +15,7 @@ from chains.netlink import NetlinkRefusalError, Socket, decode
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
-_ESTABLISHED, _LISTENING = 1 << 1, 1 << 10
+_ESTABLISHED, _CONNECTING, _LISTENING = 1 << 1, 1 << 2, 1 << 10
 _CLOSED = errno.ENOENT, errno.ESTALE
 _REQUEST = struct.Struct("=BBBxI48s")  # family, protocol, extensions, states and the socket's identity
 _IDENTITY = slice(4, 52)  # in a reply
@@ -39,6 +39,11 @@ class Stream(NamedTuple):
 def streams() -> Iterator[Stream]:
     """The established ones, whichever container of the pod has them, if the kernel will tell."""
     return _sockets(_ESTABLISHED)
+
+
+def connects() -> Iterator[Stream]:
+    """Those whose SYN has had no answer."""
+    return _sockets(_CONNECTING)
 
 
 def dialled() -> Iterator[Stream]:

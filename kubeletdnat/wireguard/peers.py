@@ -73,6 +73,10 @@ class Peers:
         is_patient = gateways.is_handover and gateways.in_use != self.gateway and not reads_first
         if move and is_patient and (later := self._handover.postponed_until(move, streams, now)):
             return Written(PeerDiff([], []), resume_at=later)
+        if desired.refused and gateways.in_use != self.gateway:
+            # Begun before the refusal, they keep an access address that may lead elsewhere after the move.
+            waiting = (each for each in sockets.connects() if each.far in desired.refused)
+            sockets.reset(waiting, "the connects to a refused node")
         diff = self._write(desired, reads_first=reads_first)
         if move:
             sockets.reset(move.broken(streams))

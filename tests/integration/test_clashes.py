@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -150,6 +151,23 @@ def test_of_ten_thousand_connects_none_reaches_another_node_or_the_seed(lab, api
     assert world.seen("handover", world.without) == world.seen("other flags", world.without) == {"refused"}
     assert not world.without.host.ask("10.2.0.1", timeout=0.1)
     assert world.strays(), "the counter sees nothing"
+
+
+def test_a_connect_that_waits_out_a_failover_does_not_reach_the_next_gateways_node(lab, api):
+    world = Clashes(lab, api)
+    odd = world.start_odd_gateway()
+    eventually(lambda: world.answering(world.without), equals=2)
+    world.gateway.filter("forward", "tcp dport 10250 drop")
+    with ThreadPoolExecutor(200) as threads:
+        # So closely that one or another repeats its SYN just after the move.
+        connects = []
+        for _ in range(200):
+            connects.append(threads.submit(world.without.host.ask, NODES["c-old"], timeout=10))
+            time.sleep(0.005)
+        world.gateway.set_cable("down")
+    world.wait_for_move_to(odd)
+    assert {each.result() for each in connects} == {None}
+    assert world.unreached() == []
 
 
 def test_a_restarted_sidecar_keeps_its_questions_while_it_waits_for_the_nodes(lab, api):
