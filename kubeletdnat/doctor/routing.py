@@ -143,7 +143,7 @@ def _contested(evidence: Evidence, link: Link) -> Iterator[tuple[Route, Address,
     rivals = [route for route in _inside(evidence, link) if not is_within(route.network, own)]
     owned = {
         prefix: peer.name
-        for peer in evidence.desired.peers.values()
+        for peer in evidence.all_peers
         for prefix in peer.allowed
         if not is_within(prefix, config.access_networks)
     }

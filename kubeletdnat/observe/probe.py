@@ -51,7 +51,7 @@ class Probe:
                 elif self._has_path_changed():
                     next_pass = 0.0  # or the counts of nodes would gainsay it for a whole period
                 failures.ended()
-            except KernelError as error:
+            except (KernelError, OSError) as error:
                 failures.failed(error)
             self._alive(_SPOT_CHECK_PERIOD + 60)
             time.sleep(max(1 / CONNECTS_PER_SECOND, min(_SPOT_CHECK_PERIOD, next_pass - time.monotonic())))

@@ -20,6 +20,8 @@ _REST_FACTOR, _LONGEST_REST = 9, 3.0
 
 
 class Sweeper:
+    _desired: Desired  # the latest, since the plan may change between two slices
+
     def __init__(self, networks: tuple[Network, ...]) -> None:
         """`networks` are those that we translate into or out of, or did before this start."""
         self._networks = networks
@@ -36,7 +38,7 @@ class Sweeper:
 
     def sweep(self, desired: Desired, scope: Scope) -> Outcome:
         now, cpu = time.monotonic(), time.thread_time()
-        self._scope = max(scope, self._scope)
+        self._desired, self._scope = desired, max(scope, self._scope)
         if not self._sweep:
             earliest = now if scope == Scope.PATH else now + _DELAY
             self._begins = self._begins or max(self._rest_until, earliest)
@@ -64,13 +66,13 @@ class Sweeper:
                 suspects = (
                     None if is_wide and desired.frame.remapped else Suspects(dialled, translated=is_wide)
                 )
-                yield from self._conntrack.sweep(family, partial(self._is_stale, desired, scope), suspects)
+                yield from self._conntrack.sweep(family, partial(self._is_stale, scope), suspects)
         except Exception:
             self._scope = max(scope, self._scope)
             raise
 
-    def _is_stale(self, desired: Desired, scope: Scope, connection: Connection) -> bool:
-        """Judged against the translations as they are now, which may have changed since the sweep began."""
+    def _is_stale(self, scope: Scope, connection: Connection) -> bool:
+        desired = self._desired
         dialled, sent_to, frame = connection.dialled, connection.sent_to.address, desired.frame
         is_outbound = isinstance(frame, OutboundFrame)
         key = dialled if is_outbound else Destination(dialled.address)

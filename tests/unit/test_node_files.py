@@ -153,6 +153,10 @@ class TestShapes:
         )
         assert subprocess.check_output([sys.executable, "-c", script], input=JSON.encode()) == b"[]\n"
 
+    def test_another_kinds_status_is_not_read(self):
+        other = '{"kind": "Other", "metadata": {"name": "x"}, "status": {"n": 1e999}}'
+        assert read('{"kind": "Node", "metadata": {"name": "a"}}' + other) == [Node("a")]
+
 
 class TestWrongInput:
     @both_writers

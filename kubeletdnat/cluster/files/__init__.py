@@ -46,7 +46,8 @@ def read_nodes(path: str, selector: Selector | None = None) -> list[Node]:
         cause = limits.TOO_DEEP
     except MemoryError:
         cause = "does not fit in memory"
-    raise InputError(f"{'standard input' if path == '-' else path or repr(path)}: {cause}")
+    name = path if path and path.isprintable() else repr(path)
+    raise InputError(f"{'standard input' if path == '-' else name}: {cause}")
 
 
 def _read_text(path: str) -> bytes:

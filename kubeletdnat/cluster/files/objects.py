@@ -113,8 +113,10 @@ def _looks_like_node(found: _Object) -> bool:
     """Items taken out of an API list have no kind, whether they are Nodes or Pods."""
     if not found.metadata or found.metadata.namespace:
         return False
-    status = msgspec.json.decode(found.status)
-    return isinstance(status, dict) and bool(status.keys() & {"addresses", "daemonEndpoints", "nodeInfo"})
+    with suppress(msgspec.DecodeError):
+        status = msgspec.json.decode(found.status, type=dict[str, Raw])
+        return bool(status.keys() & {"addresses", "daemonEndpoints", "nodeInfo"})
+    return False
 
 
 def _labels(metadata: _Metadata) -> dict[str, str]:
