@@ -134,7 +134,9 @@ def test_with_ipv6_off_ipv4_works_and_ipv6_is_reported_only_if_asked_for(topolog
     assert pod.ask("10.1.1.11") == "worker"
 
     assert '"level": "info"' in (said := pod.kubeletdnat("reconcile", *flags).stderr)
-    assert "warning" not in said
+    # Not that IPv6 is off, but that the API server will dial an address which nothing maps.
+    (warning,) = (line for line in said.splitlines() if "warning" in line)
+    assert '"reason": "unmapped-first"' in warning
     assert "2001:db8" not in str(pod.netfilter())
     assert pod.ask("10.1.1.11") == "worker"
 
