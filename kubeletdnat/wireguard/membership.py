@@ -26,6 +26,8 @@ from kubeletdnat.wireguard.roster import Deliver, Roster
 
 _LONGEST_CALLS = 300.0
 _LONGEST_LEAVING = 2.0
+# After a drain the API server may be another one, or be reached only by the detour.
+_LONGEST_WITHDRAWAL = 5.0
 # A replica that has just chosen us says so within a second. The longest fits a pod's usual grace period.
 _SHORTEST_DRAIN, _LONGEST_DRAIN_ALONE, _LONGEST_DRAIN = 1.5, 5.0, 20.0
 
@@ -150,7 +152,9 @@ class Membership:
         if _in_time(self._announcing.acquire) and _in_time(self._say_goodbye):
             if self._role.relays:
                 self._wait_for_replicas()
-            _in_time(self._lease.withdraw)
+                _in_time(self._keep_withdrawing, _LONGEST_WITHDRAWAL)
+            else:
+                _in_time(self._lease.withdraw)
 
     def _hear_members(self, kind: type[Member], changes: Mapping[str, Member | None]) -> None:
         others = [each for each in changes.values() if each and each.announcement.key != self._key]
@@ -225,6 +229,14 @@ class Membership:
         """Or the others would keep us for as long as they hear our link."""
         self._announcer.renew(Report(is_leaving=True), self.roster.known())
 
+    def _keep_withdrawing(self) -> None:
+        deadline = time.monotonic() + _LONGEST_WITHDRAWAL - 1
+        while time.monotonic() < deadline:
+            with contextlib.suppress(ApiError):
+                return self._lease.withdraw()
+            time.sleep(0.25)
+        return self._lease.withdraw()
+
     def _wait_for_replicas(self) -> None:
         log.info("leaving; forwarding until the replicas have moved")
         began = time.monotonic()
@@ -247,10 +259,10 @@ def _pause_after(error: ApiError, backoff: Backoff, period: float) -> float:
     return pause if error.retry_after else min(pause, period)
 
 
-def _in_time(call: Callable[[], object]) -> bool:
+def _in_time(call: Callable[[], object], seconds: float = _LONGEST_LEAVING) -> bool:
     """Whether it succeeded. A dead API server must not hold up our exit."""
     try:
-        in_background(call).result(_LONGEST_LEAVING)
+        in_background(call).result(seconds)
     except (ApiError, KernelError, TimeoutError) as error:
         log.warning(
             "our Lease is left to expire", extra={"fields": {"error": str(error) or "no answer in time"}}

@@ -2,6 +2,7 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -92,6 +93,21 @@ def test_a_gateway_is_replaced_and_the_dead_are_cleared_away_while_leases_are_de
             eventually(lambda: set(replica.peers()), PATIENCE, equals={new.key})
             eventually(lambda: posted(api), equals=dict.fromkeys(BOARDS.values(), 1))
             assert world.unreached() == []
+
+
+def test_a_gateway_withdraws_though_the_api_server_is_away_as_its_drain_ends(lab, api):
+    world = Gateways.of(lab, api, gateways=1)
+    (gateway,) = world.gateways
+    world.start()
+    eventually(lambda: "gateway-in-use" in str(world.leases()))
+    with ThreadPoolExecutor() as threads:
+        stopping = threads.submit(gateway.agent.stop, 30)
+        gateway.agent.process.wait_for_output("leaving; forwarding")
+        gateway.filter("output", f"ip daddr {api.address} meta l4proto tcp reject with tcp reset")
+        gateway.agent.process.wait_for_output("leaving while replicas still use us")
+        time.sleep(0.5)
+        gateway.host.nft("delete table ip lab\n")
+    assert (stopping.result(), world.gateway_leases()) == (0, {})
 
 
 @pytest.mark.parametrize("part", ["labels", "annotations"])

@@ -133,7 +133,8 @@ def test_with_ipv6_off_ipv4_works_and_ipv6_is_reported_only_if_asked_for(topolog
     assert "while IPv6 is off (net.ipv6.conf.lo.disable_ipv6 is set)" in one_line(result, 1)
     assert pod.ask("10.1.1.11") == "worker"
 
-    assert '"level": "info"' in (said := pod.kubeletdnat("reconcile", *flags).stderr)
+    said = pod.kubeletdnat("reconcile", *flags).stderr
+    assert '"level": "info"' in said
     # Not that IPv6 is off, but that the API server will dial an address which nothing maps.
     (warning,) = (line for line in said.splitlines() if "warning" in line)
     assert '"reason": "unmapped-first"' in warning
