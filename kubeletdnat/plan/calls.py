@@ -39,10 +39,10 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
 def call_to(destination: Destination, desired: Desired, config: Config) -> Call | None:
     """To anything in the hosted cluster. None if no flag leads there, or if it is kept local."""
     address = destination.address
-    routed = config.routes + (config.cluster_cidrs if config.wireguard else ())
     if not config.role.dials:
         is_listed = any(
-            address in network for network in (*routed, *(each.network for each in config.remote_networks))
+            address in network
+            for network in (*config.routed_networks, *(each.network for each in config.remote_networks))
         )
         is_a_node = destination.port in config.extra_ports and address in desired.translations.values()
         return Call("", destination, address, None) if is_listed or is_a_node else None
@@ -50,5 +50,5 @@ def call_to(destination: Destination, desired: Desired, config: Config) -> Call 
         return None
     if sent_to := desired.translations.get(destination) or desired.frame.remap(destination):
         return Call("", destination, sent_to, config.interface)
-    is_routed = any(address in network for network in routed)
+    is_routed = any(address in network for network in config.routed_networks)
     return Call("", destination, address, config.interface) if is_routed else None
