@@ -179,7 +179,7 @@ class Controller:
 
     def _begin(self) -> None:
         """After the first good round."""
-        self._has_begun = True
+        self._has_begun, gauges = True, self._metrics.gauges
         if self._config.events:
             recorder = Recorder(
                 self._client,
@@ -190,13 +190,11 @@ class Controller:
                 "events", partial(recorder.run, self._health.pulse("events"), self._metrics.failed)
             )
         if self._config.probe_period:
-            probe = Probe(self._config.probe_period, self._calls, self._metrics, self._health.pulse("probe"))
+            probe = Probe(self._config.probe_period, self._calls, gauges, self._health.pulse("probe"))
             self._threads.start("probe", probe.run)
         if self._config.probe_period and self._config.remote_networks:
             alive = self._health.pulse("service-probe")
-            services = ServiceProbe(
-                self._client, lambda: self._round.desired, self._config, self._metrics, alive
-            )
+            services = ServiceProbe(self._client, lambda: self._round.desired, self._config, gauges, alive)
             self._threads.start("service-probe", services.run)
 
     def _calls(self) -> Iterator[Call]:

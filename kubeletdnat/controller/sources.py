@@ -50,7 +50,7 @@ class Sources:
             loops["expiry"] = partial(mesh.roster.keep_expiring, self._health.pulse("expiry"), mesh.bury)
         if self._checker:
             loops["checks"] = partial(self._checker.run, self._hear_health, self._health.pulse("checks"))
-            self._metrics.read_round_trips = self._checker.round_trips
+            self._metrics.gauges.read_round_trips = self._checker.round_trips
         return loops
 
     @property

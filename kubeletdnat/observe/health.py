@@ -5,6 +5,9 @@ import math
 import time
 from collections.abc import Callable
 
+# By calling it, a loop promises to call it again within so many seconds.
+Pulse = Callable[[float], None]
+
 log = logging.getLogger(__name__)
 
 
@@ -32,8 +35,7 @@ class Health:
         """We know better than the timeout, for this long."""
         self._is_held, self._ready_at = True, time.monotonic() + seconds + self._patience
 
-    def pulse(self, loop: str) -> Callable[[float], None]:
-        """A function by which the loop promises to call it again within so many seconds."""
+    def pulse(self, loop: str) -> Pulse:
         return lambda seconds: self._deadlines.update({loop: time.monotonic() + seconds})
 
     def stuck(self) -> list[str]:

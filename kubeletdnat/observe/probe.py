@@ -10,7 +10,8 @@ from chains.conntrack import Conntrack
 from chains.errors import KernelError
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.observe.dial import CONNECTS_PER_SECOND, Result, Verdict, dial
-from kubeletdnat.observe.metrics import Metrics
+from kubeletdnat.observe.gauges import Gauges
+from kubeletdnat.observe.health import Pulse
 from kubeletdnat.plan.calls import Call
 
 # A dead tunnel must show in far less time than a pass or its period may take.
@@ -30,16 +31,11 @@ class Probe:
     """`calls` come in a random order, so that misses in a row say something of the whole fleet."""
 
     def __init__(
-        self,
-        period: float,
-        calls: Callable[[], Iterable[Call]],
-        metrics: Metrics,
-        alive: Callable[[float], None],
+        self, period: float, calls: Callable[[], Iterable[Call]], gauges: Gauges, alive: Pulse
     ) -> None:
         self._period, self._calls, self._alive = period, calls, alive
-        self._metrics, self._conntrack = metrics, Conntrack()
+        self._gauges, self._conntrack = gauges, Conntrack()
         self._verdicts: dict[str, Verdict] = {}
-        self._is_path_up: bool | None = None
 
     def run(self) -> None:
         failures, next_pass = FailureLog("the probe failed"), 0.0
@@ -57,9 +53,9 @@ class Probe:
             time.sleep(max(1 / CONNECTS_PER_SECOND, min(_SPOT_CHECK_PERIOD, next_pass - time.monotonic())))
 
     def _has_path_changed(self) -> bool:
-        was_up, calls = self._is_path_up, islice(self._calls(), _MISSES_OF_AN_OUTAGE)
+        was_up, calls = self._gauges.is_path_up, islice(self._calls(), _MISSES_OF_AN_OUTAGE)
         any(result.is_reached for _, result in self._dial(calls))
-        return was_up != self._is_path_up
+        return was_up != self._gauges.is_path_up
 
     def _dial(self, calls: Iterable[Call]) -> Iterator[tuple[Call, Result]]:
         """The path is down when so many calls in a row miss, or all that there are."""
@@ -74,12 +70,11 @@ class Probe:
             self._set_path(is_up=not count)
 
     def _set_path(self, *, is_up: bool) -> None:
-        if is_up and self._is_path_up is False:
+        if is_up and self._gauges.is_path_up is False:
             log.info("nodes answer the probe again")
-        elif not is_up and self._is_path_up is not False:
+        elif not is_up and self._gauges.is_path_up is not False:
             log.error("no node answers the probe")
-        self._is_path_up = is_up
-        self._metrics.record_path(is_up)
+        self._gauges.is_path_up = is_up
 
     def _pass(self) -> None:
         results: dict[str, Result] = {}
@@ -90,4 +85,4 @@ class Probe:
         for name, result in results.items():
             log_change("probe result changed", self._verdicts.get(name), result, node=name)
         self._verdicts = {name: result.verdict for name, result in results.items()}
-        self._metrics.record_probe(Counter(self._verdicts.values()))
+        self._gauges.nodes = Counter(self._verdicts.values())

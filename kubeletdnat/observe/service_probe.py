@@ -1,7 +1,5 @@
 """Connecting now and then to the Service of every webhook and aggregated API."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import time
@@ -9,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
 
 from chains.conntrack import Conntrack
 from chains.errors import KernelError
 from kubeletdnat.cluster import services
+from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.services import Kind, Reader, Reference, Service, Use
 from kubeletdnat.cluster.webhooks import Webhook, Write
 from kubeletdnat.config import Config
@@ -21,14 +19,12 @@ from kubeletdnat.errors import FailureLog
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
 from kubeletdnat.observe.dial import Result, Verdict, is_routed_into
-from kubeletdnat.observe.metrics import Metrics
+from kubeletdnat.observe.gauges import Gauges
+from kubeletdnat.observe.health import Pulse
 from kubeletdnat.observe.probe import log_change
 from kubeletdnat.observe.service_verdict import dial_targets, verdict_of
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import Target, name_of, targets_of
-
-if TYPE_CHECKING:
-    from kubeletdnat.cluster.api.client import Client
 
 _SECONDS_TO_READ, _PATIENCE = 90.0, 15.0
 _LEAST_PAUSE = 1.0
@@ -43,15 +39,10 @@ class ServiceProbe:
     """On a thread of its own, so that a slow API server cannot delay the probe of the nodes."""
 
     def __init__(
-        self,
-        client: Client,
-        desired: Callable[[], Desired],
-        config: Config,
-        metrics: Metrics,
-        alive: Callable[[float], None],
+        self, client: Client, desired: Callable[[], Desired], config: Config, gauges: Gauges, alive: Pulse
     ) -> None:
         self._client, self._desired, self._config = client, desired, config
-        self._metrics, self._alive, self._conntrack = metrics, alive, Conntrack()
+        self._gauges, self._alive, self._conntrack = gauges, alive, Conntrack()
         self._uses: dict[Kind, list[Use]] = {}
         self._services: dict[Reference, Service] = {}
         self._refused: set[Kind] = set()
@@ -74,7 +65,8 @@ class ServiceProbe:
                 targets = self._needed()
                 self._warn_of_blockers(targets)
                 self._judge(targets)
-                self._metrics.record_services(Counter(self._verdicts.values()), is_complete=is_complete)
+                self._gauges.services = Counter(self._verdicts.values())
+                self._gauges.are_services_listed = is_complete
                 failures.ended()
             except KernelError as error:
                 failures.failed(error)
@@ -128,7 +120,7 @@ class ServiceProbe:
             fields = {"webhook": blocker.webhook, "detail": str(blocker), "remedy": blocker.remedy}
             log.warning("a webhook could keep new gateways from starting", extra={"fields": fields})
         self._blockers = found
-        self._metrics.record_blockers(Counter(blocker.match for blocker in found))
+        self._gauges.blockers = Counter(blocker.match for blocker in found)
 
     def _needed(self) -> list[Target]:
         desired = self._desired()

@@ -21,7 +21,7 @@ def exported(**settings):
     config = Config(access_networks=(ip_network("10.254.0.0/16"),), **settings)
     gateway = GatewayPeer("name", "holder", "key", ip_address("198.19.0.1"), is_leaving=False)
     metrics = Metrics(config, Status("nftables", "", gateways=Gateways((gateway,))))
-    metrics.read_round_trips = lambda: {"key": 0.001}
+    metrics.gauges.read_round_trips = lambda: {"key": 0.001}
     return {
         family.name + ("_total" if family.type == "counter" else ""): family
         for family in metrics.registry.collect()
