@@ -129,9 +129,9 @@ class Controller:
         log.info("starting", extra={"fields": fields})
         log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
         if self._listener:
-            self._threads.start(
-                "http", server.Server(self._listener, self._metrics.registry, self._health).run
-            )
+            health = self._health
+            pages = {"/metrics": self._metrics.page, "/healthz": health.healthz, "/readyz": health.readyz}
+            self._threads.start("http", partial(server.serve, self._listener, pages))
         if self._config.wireguard and self._config.role.relays:
             flags = sys.argv[2:]  # after `run`
             self._threads.start("consultation", partial(consultation.serve, self._config.interface, flags))

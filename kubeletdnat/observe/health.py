@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 # By calling it, a loop promises to call it again within so many seconds.
 Pulse = Callable[[float], None]
+_OK = 200, "ok\n"
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,17 @@ class Health:
         self._is_ready = self._is_held = False
         self._deadlines: dict[str, float] = {}
 
-    def why_unready(self) -> str:
-        """Once empty, it stays so: an unready sidecar takes its API server out of service."""
+    def readyz(self) -> tuple[int, str]:
+        """Once ready, we stay so: an unready sidecar takes its API server out of service."""
         if not self._is_ready and self._ready_at <= time.monotonic():
             log.warning("ready with no good round, because of --ready-timeout")
             self.turn_ready()
         if self._is_ready:
-            return ""
-        return "no tunnel yet, while another pod may have one" if self._is_held else "no good round yet"
+            return _OK
+        return (
+            503,
+            "no tunnel yet, while another pod may have one\n" if self._is_held else "no good round yet\n",
+        )
 
     def turn_ready(self) -> None:
         self._is_ready = True
@@ -38,6 +42,7 @@ class Health:
     def pulse(self, loop: str) -> Pulse:
         return lambda seconds: self._deadlines.update({loop: time.monotonic() + seconds})
 
-    def stuck(self) -> list[str]:
-        now = time.monotonic()
-        return sorted(loop for loop, deadline in self._deadlines.copy().items() if deadline < now)
+    def healthz(self) -> tuple[int, str]:
+        now, deadlines = time.monotonic(), sorted(self._deadlines.copy().items())
+        stuck = ", ".join(f"the {loop} loop is stuck" for loop, deadline in deadlines if deadline < now)
+        return (503, f"{stuck}\n") if stuck else _OK

@@ -3,6 +3,8 @@
 Here are those that count what has happened. A test holds docs/reference.md to this file and to gauges.py.
 """
 
+import logging
+import threading
 import time
 from collections.abc import Iterable
 
@@ -22,6 +24,9 @@ _WRITING = tuple(
 )
 _REPAIRING = tuple(step for step in _WRITING if step != Step.NODE_ROUTES)
 _FAILING = (*Step, "list", "watch", "announce", "events")
+_REST_PER_SECOND_OF_WORK = 20
+
+log = logging.getLogger(__name__)
 
 
 class Metrics:
@@ -31,6 +36,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.registry.register(self.gauges)
         self._observed_at: float | None = None  # the oldest event that is not yet in the kernel
+        self._rendering, self._page = threading.Lock(), (200, "")
+        self._rendered_at = self._rested_at = 0.0
 
         self._duration = self._histogram("kubeletdnat_sync_duration_seconds", "Time taken by a round.")
         self._latency = self._histogram(
@@ -83,6 +90,22 @@ class Metrics:
             self._reconcile_time.observe(seconds)
             self._reconciles.labels(_CONTROLLER, "error" if has_failed else "success").inc()
             self._reconcile_errors.inc(has_failed)
+
+    def page(self) -> tuple[int, str]:
+        """All who wait share the next rendering, so a flood does not make a queue for Prometheus."""
+        asked_at = time.monotonic()
+        with self._rendering:
+            if self._rendered_at < asked_at:
+                time.sleep(max(0.0, self._rested_at - time.monotonic()))
+                began = time.thread_time()
+                try:
+                    self._page = 200, prometheus_client.generate_latest(self.registry).decode()
+                except Exception:
+                    log.exception("cannot render the metrics")
+                    self._page = 500, "see the log\n"
+                self._rendered_at = time.monotonic()
+                self._rested_at = self._rendered_at + (time.thread_time() - began) * _REST_PER_SECOND_OF_WORK
+            return self._page
 
     def _counter(self, full_name: str, text: str, *labels: str) -> Counter:
         return Counter(full_name, text, labels, registry=self.registry)
