@@ -24,7 +24,7 @@ from kubeletdnat.controller.sources import Sources
 from kubeletdnat.controller.threads import Threads
 from kubeletdnat.errors import FailureLog
 from kubeletdnat.observe import consultation, server
-from kubeletdnat.observe.events import Recorder, troubles
+from kubeletdnat.observe.events import keep_recording
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.observe.probe import Probe
@@ -181,14 +181,8 @@ class Controller:
         """After the first good round."""
         self._has_begun, gauges = True, self._metrics.gauges
         if self._config.events:
-            recorder = Recorder(
-                self._client,
-                f"kubeletdnat-{self._config.role}",
-                lambda: troubles(self._round.desired, self._config),
-            )
-            self._threads.start(
-                "events", partial(recorder.run, self._health.pulse("events"), self._metrics.failed)
-            )
+            record = partial(keep_recording, self._client, lambda: self._round.desired, self._config)
+            self._threads.start("events", partial(record, self._health.pulse("events"), self._metrics))
         if self._config.probe_period:
             probe = Probe(self._config.probe_period, self._calls, gauges, self._health.pulse("probe"))
             self._threads.start("probe", probe.run)

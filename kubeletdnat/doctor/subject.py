@@ -88,9 +88,8 @@ def _behind_services(
     targets = [target for each in found for target in targets_of(each, desired, config, is_routed, most)]
     subject = Subject(asked, None, found, targets, reader.unread)
     if desired.expects_gateways and any(kind in reader.webhooks for kind in services.ADMISSION):
-        webhooks = [webhook for listed in reader.webhooks.values() for webhook in listed]
         writes = writes_of_a_new_gateway(desired, config, reader)
-        return subject._replace(blockers=blockers(webhooks, writes, targets, desired, config))
+        return subject._replace(blockers=blockers(reader.webhooks, writes, targets, desired, config))
     return subject
 
 

@@ -1,17 +1,20 @@
 """Webhooks that are reached by the gateways, and without whose consent no new gateway can start."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from chains.addresses import Destination, parse_address
 from kubeletdnat.cluster.api.failures import one_line
-from kubeletdnat.cluster.services import Reader, Reference, reference_to
+from kubeletdnat.cluster.services import Kind, Reader, Reference, reference_to
 from kubeletdnat.cluster.webhooks import Match, Webhook, Write
 from kubeletdnat.config import Config
 from kubeletdnat.plan.calls import call_to
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.targets import Target
+
+Webhooks = Mapping[Kind, list[Webhook]]
 
 
 class Blocker(NamedTuple):
@@ -48,16 +51,12 @@ def writes_of_a_new_gateway(desired: Desired, config: Config, reader: Reader) ->
 
 
 def blockers(
-    webhooks: Iterable[Webhook],
-    writes: Sequence[Write],
-    targets: Iterable[Target],
-    desired: Desired,
-    config: Config,
+    webhooks: Webhooks, writes: Sequence[Write], targets: Iterable[Target], desired: Desired, config: Config
 ) -> list[Blocker]:
     """The certain ones first. `targets` are those of the webhooks' Services."""
     carried = {each.service.reference for each in targets if each.service and each.is_needed and each.call}
     found = []
-    for webhook in webhooks:
+    for webhook in chain(*webhooks.values()):
         if webhook.failure_policy == "Fail" and _is_carried(webhook, carried, desired, config):
             write = max(writes, key=webhook.judges)
             if match := webhook.judges(write):

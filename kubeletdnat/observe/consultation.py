@@ -28,7 +28,8 @@ def serve(interface: str, flags: Sequence[str]) -> None:
     """One caller at a time, since a doctor takes as much memory as we do."""
     while True:
         if number := _number_of(interface):
-            with _listen(interface) as listener:
+            with socket.socket(SOCKET_FAMILY[6 if socket.has_dualstack_ipv6() else 4]) as listener:
+                _listen(listener, interface)
                 # A socket is bound to the interface's number, which changes when it is made anew.
                 while _number_of(interface) == number:
                     with suppress(TimeoutError, ConnectionError), listener.accept()[0] as caller:
@@ -55,23 +56,16 @@ def _number_of(interface: str) -> int | None:
         return None
 
 
-def _listen(interface: str) -> socket.socket:
-    is_dual = socket.has_dualstack_ipv6()
-    listener = socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET)
-    try:
-        if is_dual:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
-        # The fault may be an MTU black hole.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)
-        listener.bind(("", PORT))
-        listener.listen(4)
-        listener.settimeout(_INTERFACE_PERIOD)
-    except OSError:
-        listener.close()
-        raise
-    return listener
+def _listen(listener: socket.socket, interface: str) -> None:
+    if listener.family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+    # The fault may be an MTU black hole.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)
+    listener.bind(("", PORT))
+    listener.listen(4)
+    listener.settimeout(_INTERFACE_PERIOD)
 
 
 def _answer(caller: socket.socket, flags: Sequence[str]) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple
@@ -15,6 +14,8 @@ from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.api.failures import UNDECODABLE
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
+from kubeletdnat.observe.health import Pulse
+from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.unreached import Cause, Unreached
@@ -41,8 +42,7 @@ About = str | Namespace  # a node, by its name
 Trouble = Problem | Unreached
 
 
-@dataclass
-class _Told:
+class _Told(NamedTuple):
     problem: Trouble | None
     at: float
     paid_until: float
@@ -56,14 +56,14 @@ class Ledger:
         self._seen: Mapping[About, Trouble] = {}
 
     def due(
-        self, problems: Mapping[About, Trouble], nodes: Container[About], now: float
+        self, problems: Mapping[About, Trouble], nodes: Container[str], now: float
     ) -> Iterator[tuple[About, Trouble | None]]:
         """None stands for the end of a problem. What has lasted for only one look is not told."""
         seen, self._seen = self._seen, problems
         self._told = {
             name: told
             for name, told in self._told.items()
-            if name in nodes and (told.problem or told.paid_until > now)
+            if (isinstance(name, Namespace) or name in nodes) and (told.problem or told.paid_until > now)
         }
         # Those that have waited longest come first, so a few nodes that flap starve no other.
         for name in [*(problems.keys() - self._told.keys()), *self._told]:
@@ -78,23 +78,13 @@ class Ledger:
         self._told[name] = _Told(problem, now, max(now, before.paid_until if before else now) + _INTERVAL)
 
 
-def troubles(desired: Desired, config: Config) -> tuple[dict[About, Trouble], Container[About]]:
-    """And all that we may speak of. An agent speaks only of its own Node, or all would say the same."""
-    own, namespace = config.own_node, Namespace(config.member_namespace)
-    names = (name for name in desired.problems if own in (None, name) and name in desired.nodes)
+def _troubles(desired: Desired, config: Config) -> dict[About, Trouble]:
+    """An agent speaks only of its own Node, or all would say the same."""
+    names = (name for name in desired.problems if config.own_node in (None, name) and name in desired.nodes)
     found: dict[About, Trouble] = {name: desired.problems[name][0] for name in names}
     if (why := desired.why_unreached) and why.cause == Cause.NO_GATEWAY:
-        found[namespace] = why
-    return found, _Subjects(namespace, desired.nodes)
-
-
-@dataclass
-class _Subjects:
-    namespace: Namespace
-    nodes: Container[str]
-
-    def __contains__(self, name: object) -> bool:
-        return name == self.namespace or name in self.nodes
+        found[Namespace(config.member_namespace)] = why
+    return found
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -108,75 +98,68 @@ class _Event(msgspec.Struct, rename="camel"):
     last_timestamp: datetime | None = None
 
 
-class Recorder:
-    def __init__(
-        self,
-        client: Client,
-        component: str,
-        look: Callable[[], tuple[Mapping[About, Trouble], Container[About]]],
-    ) -> None:
-        """`look` gives the `troubles` of the moment."""
-        self._client, self._component, self._look = client, component, look
-
-    def run(self, alive: Callable[[float], None], on_failure: Callable[[str], None]) -> None:
-        ledger, backoff, failures = Ledger(), Backoff(), FailureLog("cannot record an Event; trying again")
-        while True:
-            pause = PERIOD
-            try:
-                for name, problem in islice(ledger.due(*self._look(), time.monotonic()), MOST_PER_PERIOD):
-                    alive(120)
-                    self._record(name, problem)
-                    ledger.note(name, problem, time.monotonic())
-                    backoff.reset()
-                    failures.ended()
-            except ApiError as error:
-                on_failure("events")
-                failures.failed(error)
-                pause = max(pause, backoff.after(error))
-            alive(pause + 120)
-            time.sleep(pause)
-
-    def _record(self, about: About, problem: Trouble | None) -> None:
-        """Each node and reason has one Event, which every replica can name. Repeats raise its count."""
-        reason = f"NodeAccess{_reason(problem)}"
-        involved = _involved(about)
-        subject = about if isinstance(about, str) else f"namespace/{about.name}"
-        digest = hashlib.sha256(f"{subject} {self._component} {reason}".encode()).hexdigest()[:16]
-        name, now = f"{involved['name'][:200].rstrip('.-')}.{digest}", datetime.now(UTC)
-        news = {
-            "message": str(problem) if problem else "The problem is over",
-            "lastTimestamp": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        }
+def keep_recording(
+    client: Client, look: Callable[[], Desired], config: Config, alive: Pulse, metrics: Metrics
+) -> None:
+    ledger, backoff, failures = Ledger(), Backoff(), FailureLog("cannot record an Event; trying again")
+    while True:
+        pause, desired = PERIOD, look()
+        due = ledger.due(_troubles(desired, config), desired.nodes, time.monotonic())
         try:
-            if not (old := self._get(name)):
-                event = {
-                    "metadata": {"name": name},
-                    "involvedObject": involved,
-                    "source": {"component": self._component},
-                    "type": "Warning" if problem else "Normal",
-                    "reason": reason,
-                    "firstTimestamp": news["lastTimestamp"],
-                    "count": 1,
-                }
-                self._client.call("POST", _EVENTS, body=news | event)
-            elif old.message != news["message"] or not _is_recent(old, now):
-                patch = {**news, "count": old.count + 1, "metadata": msgspec.to_builtins(old.metadata)}
-                self._client.call(
-                    "PATCH", f"{_EVENTS}/{name}", body=patch, content_type="application/merge-patch+json"
-                )
+            for name, problem in islice(due, MOST_PER_PERIOD):
+                alive(120)
+                _record(client, f"kubeletdnat-{config.role}", name, problem)
+                ledger.note(name, problem, time.monotonic())
+                backoff.reset()
+                failures.ended()
         except ApiError as error:
-            if error.status != _CONFLICT:  # with another replica, which has said the same
-                raise
+            metrics.failed("events")
+            failures.failed(error)
+            pause = max(pause, backoff.after(error))
+        alive(pause + 120)
+        time.sleep(pause)
 
-    def _get(self, name: str) -> _Event | None:
-        try:
-            return msgspec.json.decode(self._client.call("GET", f"{_EVENTS}/{name}"), type=_Event)
-        except UNDECODABLE:
-            raise ApiError("cannot get events: the answer is not an Event") from None
-        except ApiError as error:
-            if error.status == _NOT_FOUND:
-                return None
+
+def _record(client: Client, component: str, about: About, problem: Trouble | None) -> None:
+    """Each node and reason has one Event, which every replica can name. Repeats raise its count."""
+    reason = f"NodeAccess{_reason(problem)}"
+    involved = _involved(about)
+    subject = about if isinstance(about, str) else f"namespace/{about.name}"
+    digest = hashlib.sha256(f"{subject} {component} {reason}".encode()).hexdigest()[:16]
+    name, now = f"{involved['name'][:200].rstrip('.-')}.{digest}", datetime.now(UTC)
+    news = {
+        "message": str(problem) if problem else "The problem is over",
+        "lastTimestamp": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    }
+    try:
+        if not (old := _get(client, name)):
+            event = {
+                "metadata": {"name": name},
+                "involvedObject": involved,
+                "source": {"component": component},
+                "type": "Warning" if problem else "Normal",
+                "reason": reason,
+                "firstTimestamp": news["lastTimestamp"],
+                "count": 1,
+            }
+            client.call("POST", _EVENTS, body=news | event)
+        elif old.message != news["message"] or not _is_recent(old, now):
+            patch = {**news, "count": old.count + 1, "metadata": msgspec.to_builtins(old.metadata)}
+            client.call("PATCH", f"{_EVENTS}/{name}", body=patch, content_type="application/merge-patch+json")
+    except ApiError as error:
+        if error.status != _CONFLICT:  # with another replica, which has said the same
             raise
+
+
+def _get(client: Client, name: str) -> _Event | None:
+    try:
+        return msgspec.json.decode(client.call("GET", f"{_EVENTS}/{name}"), type=_Event)
+    except UNDECODABLE:
+        raise ApiError("cannot get events: the answer is not an Event") from None
+    except ApiError as error:
+        if error.status == _NOT_FOUND:
+            return None
+        raise
 
 
 def _reason(trouble: Trouble | None) -> str:

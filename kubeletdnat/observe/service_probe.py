@@ -114,8 +114,7 @@ class ServiceProbe:
     def _warn_of_blockers(self, targets: list[Target]) -> None:
         if not self._gateway_writes:
             return
-        webhooks = (webhook for listed in self._webhooks.values() for webhook in listed)
-        found = blockers(webhooks, self._gateway_writes, targets, self._desired(), self._config)
+        found = blockers(self._webhooks, self._gateway_writes, targets, self._desired(), self._config)
         for blocker in sorted(set(found) - set(self._blockers)):
             fields = {"webhook": blocker.webhook, "detail": str(blocker), "remedy": blocker.remedy}
             log.warning("a webhook could keep new gateways from starting", extra={"fields": fields})
