@@ -19,8 +19,8 @@ Translations = Mapping[Destination, Address]
 REFUSED: Mapping[int, Address] = {4: IPv4Address("127.0.0.1"), 6: IPv6Address("::1")}
 # It goes to the discard port, where nothing listens. The port that was dialled may well have a listener here.
 _CLOSED_PORT = 9
-# The source ports of what this host has dialled. Answers come from lower ones, those of its listeners.
-EPHEMERAL_PORTS = range(32768, 65536)
+# Linux dials from here up, unless net.ipv4.ip_local_port_range says otherwise.
+FIRST_EPHEMERAL_PORT = 32768
 
 # The nodes' own addresses, for `NodeFrame.pod_networks`; and whether each has come or gone.
 Nodes = Collection[Address]
@@ -130,6 +130,8 @@ class OutboundFrame(_Common):
     refuses: bool = False  # a translation may be `REFUSED`
     refused_networks: tuple[Network, ...] = ()  # where no translation matches
     seal: Seal | None = None
+    # The source ports of what this host has dialled. Answers come from lower ones, those of its listeners.
+    own_ports: range = range(FIRST_EPHEMERAL_PORT, 65536)
 
     balancers: ClassVar[tuple[Balancer, ...]] = ()
 

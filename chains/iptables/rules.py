@@ -20,7 +20,6 @@ from chains.addresses import (
 )
 from chains.iptables.save import Chains
 from chains.ruleset import (
-    EPHEMERAL_PORTS,
     RELAY_MARK,
     FixedRule,
     Frame,
@@ -44,7 +43,6 @@ _FLOW = re.compile(r"-d \S+ -p udp -m udp --sport \d+ (--dport \d+:\d+ -j DNAT .
 _OUR_CHAIN = re.compile(r"KDNAT-[0-9a-f]{4}-")
 _MARK = f"{RELAY_MARK:#x}"
 _IS_RELAYED = f"-m connmark --mark {_MARK}/{_MARK}"
-_DIALLED_HERE = f"-p tcp -m tcp --sport {EPHEMERAL_PORTS[0]}:{EPHEMERAL_PORTS[-1]} "
 
 # A rule of ours in a built-in chain: that chain, and the rule.
 Hook = tuple[str, str]
@@ -288,11 +286,15 @@ def _remote(frame: OutboundFrame, family: int) -> list[FixedRule]:
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
         *_netmaps(frame, family, "-p tcp -m tcp --tcp-flags SYN,ACK SYN "),
         # Any other may hold data for the seed or for the far end, so neither may have it.
-        *_to(frame.closed, family, f"{_DIALLED_HERE}-j DNAT --to-destination {closed_port(family)}"),
+        *_to(frame.closed, family, f"{_dialled_here(frame)}-j DNAT --to-destination {closed_port(family)}"),
     ]
     exempt = _exempt(frame, family, Purpose.EXEMPTION)
     routed = _to(frame.routed, family, "-j RETURN", Purpose.EXEMPTION)
     return [*exempt, FixedRule(f"-j {frame.chain}"), *routed, *rules] if rules else []
+
+
+def _dialled_here(frame: OutboundFrame) -> str:
+    return f"-p tcp -m tcp --sport {frame.own_ports[0]}:{frame.own_ports[-1]} "
 
 
 def _exempt(frame: OutboundFrame, family: int, purpose: Purpose) -> list[FixedRule]:
@@ -320,8 +322,8 @@ def _confine(frame: OutboundFrame, family: int) -> list[FixedRule]:
         *_to(frame.routed, family, f"{leaving} -j RETURN"),
         *_to((network for network, _ in frame.remapped), family, f"{leaving} -j DROP"),
         *_exempt(frame, family, Purpose.FILTER),
-        *_to(frame.closed, family, f"{_DIALLED_HERE}{drop_invalid}"),
-        FixedRule(f"! {leaving} {_DIALLED_HERE}! --tcp-flags FIN,RST NONE {drop_invalid}"),
+        *_to(frame.closed, family, f"{_dialled_here(frame)}{drop_invalid}"),
+        FixedRule(f"! {leaving} {_dialled_here(frame)}! --tcp-flags FIN,RST NONE {drop_invalid}"),
     ]
 
 

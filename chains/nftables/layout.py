@@ -34,7 +34,6 @@ from chains.nftables.statements import (
     unmark,
 )
 from chains.ruleset import (
-    EPHEMERAL_PORTS,
     RELAY_MARK,
     Balancer,
     FixedRule,
@@ -48,7 +47,6 @@ from chains.ruleset import (
 
 TABLE = "kubeletdnat"
 FLOWS = "flows"
-_DIALLED_HERE = ports("tcp", "sport", EPHEMERAL_PORTS)
 
 # Just ahead of iptables' nat table (-100 and 100), as our iptables jump goes ahead of other rules.
 DNAT_PRIORITY = -110
@@ -158,7 +156,11 @@ def _translate_dialled(frame: OutboundFrame) -> Iterator[Statement]:
         yield rule(address("daddr", network), SYN, dnat_prefix(onto), purpose=Purpose.PREFIX)
     # Any other packet may hold data for the seed or for the far end, so neither may have it.
     for network in frame.closed:
-        yield rule(address("daddr", network), _DIALLED_HERE, dnat_to(closed_port(network.version)))
+        yield rule(address("daddr", network), _dialled_here(frame), dnat_to(closed_port(network.version)))
+
+
+def _dialled_here(frame: OutboundFrame) -> Statement:
+    return ports("tcp", "sport", frame.own_ports)
 
 
 def _exempt(frame: OutboundFrame, purpose: Purpose) -> Iterator[Statement]:
@@ -182,9 +184,9 @@ def _confine(frame: OutboundFrame) -> Iterator[Statement]:
     # An invalid packet is never translated, so it would go to whatever has its address in the seed.
     yield from _exempt(frame, Purpose.FILTER)
     for network in frame.closed:
-        yield rule(address("daddr", network), _DIALLED_HERE, INVALID, DROP)
+        yield rule(address("daddr", network), _dialled_here(frame), INVALID, DROP)
     # Elsewhere data must pass: it may be that of a stream with the seed, of which conntrack has lost track.
-    yield rule(outside, _DIALLED_HERE, CLOSING, INVALID, DROP)
+    yield rule(outside, _dialled_here(frame), CLOSING, INVALID, DROP)
 
 
 def _seal(frame: OutboundFrame) -> Iterator[Statement]:

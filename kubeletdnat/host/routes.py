@@ -10,6 +10,7 @@ from typing import NamedTuple
 from chains.addresses import Address, Network, host_network, parse_address
 from chains.errors import KernelError
 from chains.ruleset import Traces
+from kubeletdnat.host import sysctls
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.network import Link, LocalNetwork, Route
 from kubeletdnat.plan.routes import GUARD_METRIC, METRIC, PROTOCOL, Question
@@ -82,7 +83,12 @@ def read(netlink: Netlink, question: Question) -> tuple[LocalNetwork, set[Route]
             ours.add(route)
         elif route.link:
             foreign.append(route)
-    local = LocalNetwork(tunnel, tuple(foreign), ipv6_is_off=_why_ipv6_is_off(interface))
+    local = LocalNetwork(
+        tunnel,
+        tuple(foreign),
+        ipv6_is_off=_why_ipv6_is_off(interface),
+        first_own_port=sysctls.local_ports().start,
+    )
     best = min(local.defaults, key=lambda route: (route.network.version, route.metric), default=None)
     if best and best.link and (underlay := netlink.link(best.link)) and underlay != tunnel:
         local = local._replace(underlay_mtu=min(best.mtu or underlay.mtu, underlay.mtu))

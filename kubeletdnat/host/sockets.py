@@ -7,11 +7,11 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv6Address
-from pathlib import Path
 from typing import NamedTuple
 
 from chains.addresses import Destination
 from chains.netlink import NetlinkRefusalError, Socket, decode
+from kubeletdnat.host import sysctls
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
@@ -48,9 +48,9 @@ def connects() -> Iterator[Stream]:
 
 def dialled() -> Iterator[Stream]:
     """Those that were opened from here, and not accepted."""
-    least, most = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    own = sysctls.local_ports()
     served = {listener.near.port for listener in _sockets(_LISTENING)}
-    return (each for each in streams() if least <= each.near.port <= most and each.near.port not in served)
+    return (each for each in streams() if each.near.port in own and each.near.port not in served)
 
 
 def _sockets(states: int) -> Iterator[Stream]:

@@ -18,6 +18,12 @@ def switched_off(names: Iterable[str]) -> list[str]:
     return [name for name in names if _is_off(name)]
 
 
+def local_ports() -> range:
+    """Those that this host dials from, in both families."""
+    least, most = map(int, (_NET / "ipv4/ip_local_port_range").read_text().split())
+    return range(least, most + 1)
+
+
 def dotted(name: str) -> str:
     """As `sysctl` and a pod's spec spell it."""
     return f"net.{name.replace('/', '.')}"

@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from chains.addresses import Destination, Network, host_network, is_within
-from chains.ruleset import Balancer, Exemption, Frame, NodeFrame, OutboundFrame, RelayFrame, Remap, Seal
+from chains.ruleset import (
+    FIRST_EPHEMERAL_PORT,
+    Balancer,
+    Exemption,
+    Frame,
+    NodeFrame,
+    OutboundFrame,
+    RelayFrame,
+    Remap,
+    Seal,
+)
 from kubeletdnat.config import Config
 
 # Every IPv6 path carries this much, and nearly every tunnel.
@@ -20,8 +30,9 @@ def frame(
     api: Iterable[Destination] = (),
     balancers: Sequence[Destination] = (),
     refused_networks: tuple[Network, ...] = (),
+    first_own_port: int = FIRST_EPHEMERAL_PORT,
 ) -> Frame:
-    """`api` is where we reach the API server."""
+    """`api` is where we reach the API server. This host dials from `first_own_port` and above."""
     place, path_mtu = (config.chain_name, config.interface, config.families), _mtu_inside(config)
     remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
     flows = tuple(
@@ -59,6 +70,8 @@ def frame(
         refused_networks=refused_networks,
         # WireGuard itself lets no other family in.
         seal=Seal.CARRIED if config.wireguard else Seal.BOTH if config.seal else None,
+        # Never fewer than the usual ones: a stream may be older than the setting.
+        own_ports=range(min(first_own_port, FIRST_EPHEMERAL_PORT), 65536),
     )
 
 

@@ -1,9 +1,10 @@
-"""The network around us, as far as it decides our routes."""
+"""The network around us, as far as it decides our routes and fixed rules."""
 
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from chains.addresses import Address, Network
+from chains.ruleset import FIRST_EPHEMERAL_PORT
 
 
 class Link(NamedTuple):
@@ -36,6 +37,7 @@ class LocalNetwork(NamedTuple):
     name_servers: tuple[Address, ...] = ()
     underlay_mtu: int = 0  # of the best default route or its link, unless that is the tunnel
     ipv6_is_off: str = ""  # why, if so
+    first_own_port: int = FIRST_EPHEMERAL_PORT  # the lowest that this host dials from
 
     @property
     def tunnel_state(self) -> str:

@@ -1,9 +1,10 @@
 """From observations to the desired state, at a cost that depends on the change and not on the fleet."""
 
 from collections import Counter
+from collections.abc import Set
 
 from chains.addresses import Address, Destination, Network
-from chains.ruleset import merge
+from chains.ruleset import FIRST_EPHEMERAL_PORT, merge
 from kubeletdnat.cluster.member import Report
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
@@ -83,8 +84,10 @@ class Planner:
             why_unreached=mesh.why_unreached if mesh else None,
         )
 
-    def _frame_inputs(self) -> tuple[frozenset[Destination], tuple[Destination, ...], tuple[Network, ...]]:
-        return self._api.endpoints, self._mesh.balancers if self._mesh else (), self._routing.closed
+    def _frame_inputs(self) -> tuple[Set[Destination], tuple[Destination, ...], tuple[Network, ...], int]:
+        first_own_port = self._network.first_own_port if self._network else FIRST_EPHEMERAL_PORT
+        balancers = self._mesh.balancers if self._mesh else ()
+        return self._api.endpoints, balancers, self._routing.closed, first_own_port
 
     def _route_inputs(self) -> tuple[ApiServer, LocalNetwork | None, bool]:
         return self._api, self._network, bool(self._mesh and self._mesh.gateways.in_use)

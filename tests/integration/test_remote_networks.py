@@ -352,6 +352,24 @@ def test_a_stream_that_loses_its_entry_sends_nothing_to_anybody(topology, dual_p
     assert (capture.shows(b"a Secret"), packets_for(capture, WEBHOOK, WEBHOOK6)) == (False, [])
 
 
+@pytest.mark.parametrize("picks_up", [1, 0], ids=["taken-as-new", "invalid"])
+def test_nor_does_one_from_a_lowered_range_of_source_ports(topology, pod, backend, picks_up):
+    pod.sysctl("net.ipv4.ip_local_port_range", "20000 29999")
+    pod.sysctl("net.netfilter.nf_conntrack_tcp_loose", picks_up)
+    reconcile(topology, *REMOTE, "--backend", backend)
+    with (
+        pod.stream(DATABASE, 2379) as etcd,
+        pod.stream(WEBHOOK, 443) as webhook,
+        Capture(topology.seed, topology.gateway) as capture,
+    ):
+        pod.sh("conntrack --flush")
+        webhook.socket.send(b"a Secret under review")
+        assert not picks_up or is_reset(webhook)
+        assert etcd.echoes()  # and any stray has arrived by now
+    assert (capture.shows(b"a Secret"), packets_for(capture, WEBHOOK)) == (False, [])
+    pod.kubeletdnat("plan", *from_file(pod), *REMOTE, "--backend", backend, "--exit-code")
+
+
 @pytest.mark.parametrize("loss", ["interface-down", "flush"])
 def test_a_stream_that_loses_its_entry_while_it_only_waits_is_reset(topology, dual_pod, flags, loss):
     pod = dual_pod
