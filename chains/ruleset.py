@@ -28,6 +28,7 @@ NodeChanges = Mapping[Address, bool]
 
 # Set on connections that we relay. It is a connection mark, so policy routing never sees it.
 RELAY_MARK = 0x2000
+HEADER_BYTES = {4: 40, 6: 60}  # of IP and TCP together, by family
 
 
 def is_refusal(to: Address | None) -> bool:
@@ -103,7 +104,7 @@ class _Common:
     traces: Traces = field(default_factory=Traces, compare=False)
 
     def mss(self, family: int) -> int:
-        return self.path_mtu - (40 if family == 4 else 60)
+        return self.path_mtu - HEADER_BYTES[family]
 
     def remap(self, destination: Destination) -> Address | None:
         """Where a connection goes that no translation matches, if not to where it was dialled."""

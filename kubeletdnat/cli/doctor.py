@@ -1,21 +1,15 @@
 """`kubeletdnat doctor`."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines, read_cluster
-from kubeletdnat.cluster.services import Reader, Reference
-from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import subject
 from kubeletdnat.doctor.diagnosis import diagnose
 from kubeletdnat.doctor.findings import Finding, State
 
-_PATIENCE = 5.0  # for each answer of the API server, when it is asked only once
-_LEAST_TIME = 1.0  # for the Services, if the Nodes have used up --timeout
 _COLOURS = {State.OK: "green", State.WARNING: "yellow", State.BROKEN: "bold red", State.SKIPPED: "dim"}
 
 
@@ -24,16 +18,7 @@ def main(config: Config, asked: str | None) -> int:
     if config.timeout == Config.timeout:
         # Unless told to wait, ask the API server once: that it is down is an answer.
         config = replace(config, timeout=0)
-
-    @contextmanager
-    def open_reader() -> Iterator[Reader]:
-        left = max(_LEAST_TIME, deadline - time.monotonic())
-        with connect(config).session() as session:
-            yield Reader(session, left, left if config.timeout else _PATIENCE)
-
-    has_api = config.nodes_file is None or config.kubeconfig or config.master
-    reader = open_reader if has_api or isinstance(question, Reference) else None
-    node, findings = diagnose(config, question, partial(read_cluster, config, _PATIENCE), reader)
+    node, findings = diagnose(config, question, partial(read_cluster, config, subject.PATIENCE), deadline)
     first = next((step for step, finding in findings.items() if finding.state == State.BROKEN), None)
     if config.output == "json":
         steps = [

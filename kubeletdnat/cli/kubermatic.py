@@ -22,16 +22,18 @@ _IGNORED_SWITCHES = {
 }
 # Where Kubermatic's controller does otherwise than our defaults.
 _DEFAULTS = {"backend": ["iptables"], "allowed_ports": ["any"]}
-HELP = ["run", "--help"]
-HELP_PREFACE = """\
+_HELP = ["run", "--help"]
+_HELP_PREFACE = """\
 kubeletdnat-controller is `kubeletdnat run --backend iptables`, with Go's flag syntax: one dash or two, and
 a switch's value as in -log-debug=true. It accepts and ignores -pprof-listen-address and klog's flags.
 Its --allowed-port is any by default, and it refuses no connection.
 """
 
 
-def parse(translated: list[str], environment: Mapping[str, str]) -> parser.Invocation:
+def parse(arguments: list[str], environment: Mapping[str, str]) -> parser.Invocation:
     """With Kubermatic's behaviour wherever neither a flag nor a variable says otherwise."""
+    if (translated := translate(arguments)) == _HELP:
+        print(_HELP_PREFACE)
     invocation = parser.parse(translated)
     defaults = {name: texts for name, texts in _DEFAULTS.items() if not is_set(name, environment)}
     return invocation._replace(given={AS_KUBERMATIC: [], **defaults, **invocation.given})
@@ -50,7 +52,7 @@ def translate(arguments: list[str]) -> list[str]:
         if name == "version":
             return ["--version"]
         if name in ("h", "help"):
-            return HELP
+            return _HELP
         if name not in takes_value:
             raise InputError(f"flag provided but not defined: -{name}")
         if not equals:

@@ -28,14 +28,7 @@ def main() -> NoReturn:
 
 def controller() -> NoReturn:
     """`kubeletdnat-controller`."""
-    _start(_parse_as_controller)
-
-
-def _parse_as_controller() -> parser.Invocation:
-    arguments = kubermatic.translate(sys.argv[1:])
-    if arguments == kubermatic.HELP:
-        print(kubermatic.HELP_PREFACE)
-    return kubermatic.parse(arguments, os.environ)
+    _start(lambda: kubermatic.parse(sys.argv[1:], os.environ))
 
 
 def _start(parse: Callable[[], parser.Invocation]) -> NoReturn:
@@ -67,10 +60,8 @@ def _run(invocation: parser.Invocation) -> int:
     elif command in _READ_ONLY and "access_networks" not in given:
         given = sidecar_flags.adopt_sidecar() | given
     config = sources.build(given, os.environ)
-    is_quiet = command in _QUIET
-    logs.set_up(
-        config.log_format, logging.DEBUG if config.log_debug else logging.ERROR if is_quiet else logging.INFO
-    )
+    level = logging.ERROR if command in _QUIET else logging.INFO
+    logs.set_up(config.log_format, logging.DEBUG if config.log_debug else level)
     _warn_of_unknown_variables()
     # An init container may lack the settings that only the sidecar was given.
     if command != "cleanup" and (command != "prepare" or config.remote_networks or config.routes):

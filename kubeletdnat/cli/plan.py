@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from chains.addresses import Destination
 from chains.ruleset import is_refusal
 from kubeletdnat.cli import documents
-from kubeletdnat.cli.inspection import inspect
-from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines
+from kubeletdnat.cli.terminal import Cell, columns, print_json, print_lines, read_cluster
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
-from kubeletdnat.doctor.inspection import Inspection
+from kubeletdnat.doctor.inspection import Inspection, inspect_all
 from kubeletdnat.host import routes, sysctls
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.explain import NodeDiff, TranslationDiff, by_node
@@ -24,7 +23,7 @@ _Other = tuple[str, str, str]
 
 
 def main(config: Config) -> int:
-    seen = inspect(config)
+    seen = inspect_all(config, read_cluster(config))
     desired, status, drift = seen.desired, seen.status, seen.status.drift
     nodes, others = by_node(drift.rules.translations, desired, config), list(_others(desired, status))
     if config.output == "json":

@@ -56,8 +56,8 @@ def _command(words: list[str]) -> tuple[str, list[str]] | None:
 def _flags(program: str, arguments: list[str], environment: dict[str, str]) -> Given | None:
     """None for any command but `run`."""
     is_controller = program == "kubeletdnat-controller"
-    arguments = kubermatic.translate(arguments) if is_controller else arguments
-    if arguments[:1] != ["run"] or {"-h", "--help"} & set(arguments):
+    words = kubermatic.translate(arguments) if is_controller else arguments
+    if words[:1] != ["run"] or {"-h", "--help"} & set(words):
         return None
     return (kubermatic.parse(arguments, environment) if is_controller else parser.parse(arguments)).given
 

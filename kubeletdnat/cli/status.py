@@ -5,19 +5,18 @@ from collections.abc import Iterable
 
 from chains.ruleset import Remap
 from kubeletdnat.cli import documents, member_tables
-from kubeletdnat.cli.inspection import inspect
-from kubeletdnat.cli.terminal import Cell, print_json, print_lines, table
+from kubeletdnat.cli.terminal import Cell, print_json, print_lines, read_cluster, table
 from kubeletdnat.config import Config
 from kubeletdnat.doctor import members
 from kubeletdnat.doctor.findings import count
-from kubeletdnat.doctor.inspection import Inspection
+from kubeletdnat.doctor.inspection import Inspection, inspect_all
 from kubeletdnat.doctor.node_verdict import NO_GATEWAY, NodeVerdict, judge
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.wireguard import wg
 
 
 def main(config: Config) -> int:
-    seen = inspect(config)
+    seen = inspect_all(config, read_cluster(config))
     desired, status, rows = seen.desired, seen.status, judge(seen, seen.all_nodes)
     peers = [(peer, status.live_peers.get(peer.key)) for peer in seen.all_peers]
     remote = {each: _why_not_remapped(seen, each) for each in config.remote_networks}

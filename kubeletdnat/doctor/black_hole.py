@@ -17,6 +17,7 @@ from functools import cache
 from typing import NamedTuple
 
 from chains.addresses import SOCKET_FAMILY, Destination
+from chains.ruleset import HEADER_BYTES
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, first_of, sample
 from kubeletdnat.observe.dial import TIMEOUT
@@ -25,7 +26,6 @@ from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
 
 _MOST_TRIED = 20
 _SMALL_MTU, _USUAL_MTUS = 576, (1400, 1360, 1280, 1200, 1100, 1000, 800)
-_HEADERS = {4: 40, 6: 60}  # of IP and TCP
 # After so long without a byte, an answer counts as whole.
 _QUIET = 0.1
 # Two answers differ a little in length, as their signatures do.
@@ -78,10 +78,11 @@ def _largest_packet(to: Destination) -> int | None:
 
 def _exchange(to: Destination, mtu: int | None, enough: int | None = None) -> _Exchange | None:
     """Reads until it has `enough`, or else until the answer pauses. None if the connection fails."""
-    with suppress(OSError), socket.socket(SOCKET_FAMILY[to.address.version]) as connection:
+    family = to.address.version
+    with suppress(OSError), socket.socket(SOCKET_FAMILY[family]) as connection:
         connection.settimeout(TIMEOUT)
         if mtu:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mtu - _HEADERS[to.address.version])
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mtu - HEADER_BYTES[family])
         began = time.monotonic()
         connection.connect((str(to.address), to.port))
         heard_at = time.monotonic()

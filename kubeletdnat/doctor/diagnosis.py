@@ -3,24 +3,14 @@
 from collections.abc import Callable
 
 from chains.errors import NEEDS_NET_ADMIN, KernelError
-from kubeletdnat.cluster.snapshot import Snapshot, connect
+from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
-from kubeletdnat.doctor import (
-    foreign_rules,
-    gateways,
-    lease,
-    leftovers,
-    netfilter,
-    network,
-    nodes,
-    reach,
-    remote,
-    routing,
-    targets,
-)
+from kubeletdnat.doctor import foreign_rules, gateways, netfilter, network, nodes, reach, routing, targets
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, ok, skipped
-from kubeletdnat.doctor.subject import OpenReader, Question, Subject
+from kubeletdnat.doctor.lease import check_lease
+from kubeletdnat.doctor.leftovers import stale_routes
+from kubeletdnat.doctor.subject import Question, Subject
 from kubeletdnat.errors import ApiError
 from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.plan import fixed
@@ -28,7 +18,7 @@ from kubeletdnat.sync.kernel import open_kernel
 
 
 def diagnose(
-    config: Config, question: Question, read_cluster: Callable[[], Snapshot], open_reader: OpenReader | None
+    config: Config, question: Question, read_cluster: Callable[[], Snapshot], deadline: float
 ) -> tuple[str | None, dict[str, Finding]]:
     """The node that the question is about, and the findings. A broken step stops only those that need it."""
     try:
@@ -43,17 +33,15 @@ def diagnose(
         try:
             snapshot = read_cluster()
         except ApiError as error:
-            evidence = Evidence(config, kernel, None, question, open_reader)
+            evidence = Evidence(config, kernel, None, question, deadline)
             api = _api_failed(evidence, error)
         else:
-            evidence = Evidence(config, kernel, snapshot, question, open_reader)
+            evidence = Evidence(config, kernel, snapshot, question, deadline)
             api = ok(f"{count(len(snapshot.nodes), 'Node')} from {snapshot.source}")
     except KernelError as error:
         remedy = "Give the container what that names, or choose another --backend."
         return _cut_short(config, question, findings | {"backend": broken(str(error), remedy)})
     findings.update(backend=ok(f"{evidence.status.backend}: {evidence.status.why_backend}"), api=api)
-    if config.own_lease and evidence.knows_leases:
-        findings["lease"] = lease.check_lease(config, connect(config), kernel.public_key, evidence.own_lease)
     for name, check in _checks(config, evidence.subject, evidence).items():
         try:
             findings[name] = check(evidence)
@@ -69,8 +57,7 @@ def _cut_short(
 ) -> tuple[str | None, dict[str, Finding]]:
     subject = Subject(question, question if isinstance(question, str) else None)
     blocked = skipped(f"needs {next(reversed(findings))}")
-    leases = ["lease"] if config.own_lease else []
-    steps = "privileges", "backend", "api", *leases, *_checks(config, subject)
+    steps = "privileges", "backend", "api", *_checks(config, subject)
     return subject.node, {step: findings.get(step, blocked) for step in steps}
 
 
@@ -88,11 +75,12 @@ def _checks(
     )
     is_about_nodes = bool(subject.node) or not subject.is_a_target
     steps = (
+        ("lease", check_lease, config.own_lease and (not evidence or evidence.knows_leases)),
         ("target", targets.check_target, subject.is_a_target),
         ("node", nodes.check_nodes, is_about_nodes),
         ("rule", netfilter.check_rule, is_about_nodes or meets_translations),
         ("jump", netfilter.check_jump, True),
-        ("remote-networks", remote.check_remote_networks, config.remote_networks),
+        ("remote-networks", netfilter.check_remote_networks, config.remote_networks),
         ("masquerade", netfilter.check_masquerade, True),
         ("filters", netfilter.check_filters, netfilter.filter_duties(frame)),
         ("flows", netfilter.check_flows, frame.balancers),
@@ -121,7 +109,7 @@ def _api_failed(evidence: Evidence, error: ApiError) -> Finding:
         )
     check = f"that the API server is up, and the address and CA in the kubeconfig. {meanwhile}"
     # The API server is our neighbour, so a stale route can cut it off from etcd, and us from it.
-    if (stale := leftovers.check_routes(evidence)) and stale.state == State.BROKEN:
+    if (stale := stale_routes(evidence)) and stale.state == State.BROKEN:
         return broken(
             f"{stale.detail}, which may cut off etcd, DNS or the API server: {error}",
             f"{stale.remedy} If that does not help: check {check}",

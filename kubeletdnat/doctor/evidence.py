@@ -12,7 +12,7 @@ from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import sample
 from kubeletdnat.doctor.inspection import Inspection
-from kubeletdnat.doctor.subject import OpenReader, Question, look_up
+from kubeletdnat.doctor.subject import Question, look_up
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan.calls import Call, calls_to
@@ -43,17 +43,12 @@ class Crossing(NamedTuple):
 
 class Evidence(Inspection):
     def __init__(
-        self,
-        config: Config,
-        kernel: Kernel,
-        snapshot: Snapshot | None,
-        question: Question,
-        open_reader: OpenReader | None,
+        self, config: Config, kernel: Kernel, snapshot: Snapshot | None, question: Question, deadline: float
     ) -> None:
         super().__init__(config, kernel, snapshot)
-        self.netlink, self.conntrack = Netlink(), Conntrack()
+        self.netlink, self.conntrack, self.public_key = Netlink(), Conntrack(), kernel.public_key
         self.frame, self.tunnel = self.desired.frame, self.status.network.tunnel
-        self.subject = look_up(question, self, open_reader, self.enters_tunnel)
+        self.subject = look_up(question, self, self.enters_tunnel, deadline)
         self.asked_for = self.subject.node  # or none in particular
         self.rules = self.drift_in(Step.RULES).rules
 

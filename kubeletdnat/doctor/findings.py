@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -20,25 +21,19 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def ok(detail: str) -> Finding:
-    return Finding(State.OK, detail)
-
-
-def warning(detail: str, remedy: str = "") -> Finding:
-    return Finding(State.WARNING, detail, remedy)
+ok = partial(Finding, State.OK)
+warning = partial(Finding, State.WARNING)
+skipped = partial(Finding, State.SKIPPED)
 
 
 def broken(detail: str, remedy: str) -> Finding:
+    """It alone must have a remedy."""
     return Finding(State.BROKEN, detail, remedy)
 
 
-def skipped(why: str) -> Finding:
-    return Finding(State.SKIPPED, why)
-
-
-def first_of(items: Sequence[object]) -> str:
+def first_of(items: Sequence[object], shown: int = 1) -> str:
     """The first, and how many are like it."""
-    return f"{items[0]}{and_more(len(items) - 1)}"
+    return "; ".join(map(str, items[:shown])) + and_more(len(items) - shown)
 
 
 def and_more(number: int) -> str:

@@ -21,7 +21,7 @@ def check_gateways(evidence: Evidence) -> Finding:
         return skipped("needs the Leases")
     found = _without_a_way(evidence)
     if found and found.state == State.BROKEN and not _needs_a_gateway(evidence):
-        return Finding(State.WARNING, f"{found.detail}; these connections need none", found.remedy)
+        return warning(f"{found.detail}; these connections need none", found.remedy)
     return found or _with_other_flags(evidence, _describe(evidence))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from chains.addresses import Address, Network, is_within
+from chains.errors import KernelError
 from chains.ruleset import Purpose
 from kubeletdnat.cluster.member import Gateway
 from kubeletdnat.cluster.snapshot import Snapshot
@@ -14,7 +15,7 @@ from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.sync.inspection import inspect
-from kubeletdnat.sync.kernel import Drift, Kernel
+from kubeletdnat.sync.kernel import Drift, Kernel, open_kernel
 from kubeletdnat.wireguard import wg
 
 
@@ -87,3 +88,11 @@ class Inspection:
     def hears(self, peer: Peer) -> bool:
         live = self.status.live_peers.get(peer.key)
         return bool(live and wg.handshake_state(live, time.time()) == "fresh")
+
+
+def inspect_all(config: Config, snapshot: Snapshot) -> Inspection:
+    """For `plan` and `status`, which say nothing unless all could be read."""
+    seen = Inspection(config, open_kernel(config), snapshot)
+    for failure in seen.status.failures.values():
+        raise KernelError(failure)
+    return seen

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from kubeletdnat.cluster import board, services
 from kubeletdnat.cluster.api.failures import OverdueError, one_line
-from kubeletdnat.cluster.member import Member
 from kubeletdnat.cluster.services import Reader
+from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.cluster.webhooks import Labels, Write
 from kubeletdnat.config import Config
+from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, State, ok, warning
 from kubeletdnat.errors import ApiError
 from kubeletdnat.wireguard.lease import OwnLease
@@ -26,7 +27,8 @@ _PATIENCE = 5.0
 _GRANT = "Upgrade the hosted cluster's chart or manifests, which bring the boards and the rights to them."
 
 
-def check_lease(config: Config, client: Client, key: str | None, own: Member | None) -> Finding:
+def check_lease(evidence: Evidence) -> Finding:
+    config, client, own = evidence.config, connect(evidence.config), evidence.own_lease
     no_board, began = _why_no_board(config, client), time.monotonic()
     is_on_board = bool(own and own.is_on_board)
     stands_in = "; the board stands in" if is_on_board else ""
@@ -34,7 +36,7 @@ def check_lease(config: Config, client: Client, key: str | None, own: Member | N
     mend = f"Mend that, or leave the namespace {config.member_namespace} out of the webhook or policy."
     mend += f" {_GRANT}" if no_board else ""
     try:
-        OwnLease(config, client, key or "").rehearse(_LONGEST_WRITE)
+        OwnLease(config, client, evidence.public_key or "").rehearse(_LONGEST_WRITE)
     except OverdueError:
         pass  # and so it is slow
     except ApiError as error:

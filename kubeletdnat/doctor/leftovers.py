@@ -10,7 +10,7 @@ from kubeletdnat.doctor.network import is_named_as_tunnel
 from kubeletdnat.plan.routes import PROTOCOL
 
 
-def check_routes(evidence: Evidence) -> Finding | None:
+def stale_routes(evidence: Evidence) -> Finding | None:
     """Broken if one takes traffic that has another way to go."""
     tunnel, networks = evidence.tunnel and evidence.tunnel.number, evidence.networks
     # A remote network that no other route covers has one of ours.

@@ -5,17 +5,7 @@ from collections.abc import Iterable
 
 from chains.addresses import parse_destination
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import (
-    Finding,
-    State,
-    and_more,
-    broken,
-    count,
-    first_of,
-    ok,
-    skipped,
-    warning,
-)
+from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
 from kubeletdnat.doctor.node_verdict import judge
 from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.problems import Problem, Reason
@@ -124,4 +114,4 @@ def _explain(state: State, nodes: Iterable[tuple[NodePlan, tuple[Problem, ...]]]
         return None
     name, problem = troubled[0]
     remedy = _REMEDIES[problem.reason].format(node=name, holder=problem.holder)
-    return Finding(state, f"{name}: {problem}{and_more(len(troubled) - 1)}", remedy)
+    return Finding(state, first_of([f"{name}: {problem}" for name, problem in troubled]), remedy)

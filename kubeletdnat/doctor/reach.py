@@ -4,23 +4,14 @@ import time
 
 from kubeletdnat.doctor import black_hole, far_end, members
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
-from kubeletdnat.doctor.findings import (
-    Finding,
-    and_more,
-    broken,
-    count,
-    first_of,
-    ok,
-    sample,
-    skipped,
-    warning,
-)
+from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sample, skipped, warning
 from kubeletdnat.observe.dial import Verdict, dial
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.gateways import carried
 from kubeletdnat.plan.longest_prefix import Prefixes
 from kubeletdnat.plan.topology import Peer, PeerKind
 from kubeletdnat.plan.unreached import NO_AFFINITY
+from kubeletdnat.wireguard.wg import LivePeer
 
 WRONG_PATH = (
     "The connection took the wrong path, so an answer proves nothing. "
@@ -42,18 +33,23 @@ def check_peers(evidence: Evidence) -> Finding:
     peers, live = (heard or planes) + peers, evidence.live_peers
     if found := misconfigured(evidence, peers):
         return found
-    if silent := [peer for peer in peers if not evidence.hears(peer)]:
-        peer, last = silent[0], live[silent[0].key]
-        since = f"for {now - last.handshake:.0f} s" if last.handshake else "ever"
-        endpoint, hint = members.current(peer, last) or "unknown", affinity_hint(evidence)
+    if silent := [_silence(peer, live[peer.key], now) for peer in peers if not evidence.hears(peer)]:
         return broken(
-            f"no handshake with {peer.name} {since}; its endpoint is {endpoint}{and_more(len(silent) - 1)}",
+            first_of(silent),
             "Check that its agent runs, and that UDP reaches that endpoint or ours. "
-            f"If both sides are behind NAT, one needs a forwarded port and --endpoint.{hint}",
+            "If both sides are behind NAT, one needs a forwarded port and --endpoint."
+            + affinity_hint(evidence),
         )
     oldest = now - min(live[peer.key].handshake for peer in peers)
     detail = f"{count(len(peers), 'peer')}; the oldest handshake was {max(0, oldest):.0f} s ago"
     return (_passed_over(evidence, detail) if heard else None) or ok(detail)
+
+
+def _silence(peer: Peer, live: LivePeer, now: float) -> str:
+    since = f"for {now - live.handshake:.0f} s" if live.handshake else "ever"
+    return (
+        f"no handshake with {peer.name} {since}; its endpoint is {members.current(peer, live) or 'unknown'}"
+    )
 
 
 def _passed_over(evidence: Evidence, detail: str) -> Finding | None:

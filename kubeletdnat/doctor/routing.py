@@ -18,7 +18,7 @@ _MOVE = "Choose a --node-access-network that nothing here uses, at both ends of 
 
 def check_routes(evidence: Evidence) -> Finding:
     config, link = evidence.config, evidence.tunnel
-    stale = leftovers.check_routes(evidence)
+    stale = leftovers.stale_routes(evidence)
     if refused := evidence.desired.routing.refusals:
         remedy = "Choose a --node-access-network, and --route networks, that do not hold that address."
         if next(iter(evidence.desired.routing.conflicts), None) in config.transit_networks:

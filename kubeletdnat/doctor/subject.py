@@ -1,13 +1,14 @@
 """What doctor is asked about, and what the cluster has to say of it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from chains.addresses import Destination, Network, parse_destination
 from chains.ruleset import Remap
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Reader, Reference, Service
+from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.observe.blockers import Blocker, blockers, writes_of_a_new_gateway
@@ -16,8 +17,9 @@ from kubeletdnat.plan.targets import IsRouted, Target, target_at, targets_of
 
 # A node's name, an address and port, a Service, or everything.
 Question = str | Destination | Reference | None
-OpenReader = Callable[[], AbstractContextManager[Reader]]
 
+PATIENCE = 5.0  # for each answer of the API server, when it is asked only once
+_LEAST_TIME = 1.0  # for the Services, if the Nodes have used up --timeout
 _ENDPOINTS_OF_ONE, _ENDPOINTS_OF_EACH = 20, 2
 
 
@@ -59,17 +61,18 @@ def parse(text: str | None) -> Question:
     return destination if destination and destination.port else text
 
 
-def look_up(
-    question: Question, seen: Inspection, open_reader: OpenReader | None, is_routed: IsRouted
-) -> Subject:
-    if isinstance(question, str) or (not question and seen.config.role.has_node):
+def look_up(question: Question, seen: Inspection, is_routed: IsRouted, deadline: float) -> Subject:
+    config, asked = seen.config, question if isinstance(question, Reference) else None
+    if isinstance(question, str) or (not question and config.role.has_node):
         return Subject(question, question)
     subject = _at_address(question, seen, is_routed) if isinstance(question, Destination) else None
-    if not (open_reader and seen.knows_nodes):
+    has_api = config.nodes_file is None or config.kubeconfig or config.master
+    if not (seen.knows_nodes and (has_api or asked)):
         why_not = "the Nodes come from a file" if seen.knows_nodes else "needs api"
         return subject or Subject(question, unread=[NoApiError(why_not)])
-    with open_reader() as reader:
-        asked = question if isinstance(question, Reference) else None
+    left = max(_LEAST_TIME, deadline - time.monotonic())
+    with connect(config).session() as session:
+        reader = Reader(session, left, left if config.timeout else PATIENCE)
         subject = subject or _behind_services(asked, seen, reader, is_routed)
         if any(target.lacks_a_flag for target in subject.targets):
             return subject._replace(service_networks=reader.service_networks())

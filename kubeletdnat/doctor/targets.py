@@ -4,20 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from kubeletdnat.cluster.services import Service, TooManyError
-from kubeletdnat.doctor import black_hole, far_end, pods, remote
+from kubeletdnat.doctor import black_hole, far_end, pods
 from kubeletdnat.doctor.evidence import Evidence
-from kubeletdnat.doctor.findings import (
-    Finding,
-    State,
-    and_more,
-    broken,
-    count,
-    first_of,
-    ok,
-    sample,
-    skipped,
-    warning,
-)
+from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, sample, skipped, warning
+from kubeletdnat.doctor.netfilter import LEAVE_THE_HOST, ONE_DNAT
 from kubeletdnat.doctor.reach import WRONG_PATH
 from kubeletdnat.doctor.subject import NoApiError
 from kubeletdnat.errors import ApiError
@@ -46,8 +36,7 @@ def check_connect(evidence: Evidence) -> Finding:
     results = _dial(evidence)
     if not results:
         return skipped("needs a target that something leads to")
-    details = [result.detail for _, result in results]
-    return _worst(_misses(evidence, results)) or ok("; ".join(details[:4]) + and_more(len(details) - 4))
+    return _worst(_misses(evidence, results)) or ok(first_of([result.detail for _, result in results], 4))
 
 
 def check_services(evidence: Evidence) -> Finding:
@@ -56,7 +45,7 @@ def check_services(evidence: Evidence) -> Finding:
     if subject.unread and not subject.services:
         detail = f"did not look at webhooks and aggregated APIs: {_why_unread(subject.unread)}"
         if all(error.status == 403 for error in subject.unread):
-            return Finding(State.SKIPPED, detail, _GRANT)
+            return skipped(detail, _GRANT)
         return skipped(detail) if isinstance(subject.unread[0], NoApiError) else warning(detail)
     results = _dial(evidence)
     faults, unread = [*_obstacles(evidence), *_misses(evidence, results)], _unread(subject.unread)
@@ -130,9 +119,7 @@ def _obstacles(evidence: Evidence) -> Iterator[Finding]:
             yield _no_way(evidence, target, state, missing_flags())
         elif evidence.host_node and target.part == Part.CLUSTER_IP and evidence.is_remote(target.destination):
             where = f"this gateway is in the host's network of {evidence.host_node}"
-            yield Finding(
-                state, f"{where}, so it cannot reach {target}: {remote.ONE_DNAT}", remote.LEAVE_THE_HOST
-            )
+            yield Finding(state, f"{where}, so it cannot reach {target}: {ONE_DNAT}", LEAVE_THE_HOST)
     for service in evidence.subject.services:
         yield from _faults_of(evidence, service, has_targets=service.reference in with_targets)
 

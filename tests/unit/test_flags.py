@@ -24,7 +24,7 @@ def configure(arguments, **environment):
 
 
 def as_controller(arguments, **environment):
-    return sources.build(kubermatic.parse(kubermatic.translate(arguments), environment).given, environment)
+    return sources.build(kubermatic.parse(arguments, environment).given, environment)
 
 
 def test_the_command_line_beats_the_environment():
