@@ -22,11 +22,15 @@ log = logging.getLogger(__name__)
 
 
 def main(config: Config) -> int:
+    sync = None
     if config.nodes_file is None:
         api = Observations().set(ApiServer(connect(config).endpoints()))
-        _round_unless_refused(config, api).prepare()
+        sync = Round(config, open_kernel(config))
+        _observe_or_refuse(sync, api)
+        sync.prepare()
     snapshot = _with_own_node(config, read_cluster(config))
-    sync = _round_unless_refused(config, Observations.of_snapshot(snapshot))
+    sync = sync or Round(config, open_kernel(config))  # after the file, which may be bad input
+    _observe_or_refuse(sync, Observations.of_snapshot(snapshot))
     if config.wireguard:  # only now, so that a refusal changes nothing
         sync = Round(config, open_kernel(config, makes_key=True))
     wrote, announcer = [], None
@@ -75,13 +79,11 @@ def _last_report(config: Config, sync: Round, snapshot: Snapshot) -> Report:
     return Report(False, own.report.gateway, own.report.failovers) if own else Report()
 
 
-def _round_unless_refused(config: Config, observations: Observations) -> Round:
-    sync = Round(config, open_kernel(config))
+def _observe_or_refuse(sync: Round, observations: Observations) -> None:
     sync.observe(observations)
     sync.read_network()
     for conflict in sync.desired.routing.conflicts.values():
         raise InputError(f"refused: {conflict}")
-    return sync
 
 
 def _with_own_node(config: Config, snapshot: Snapshot) -> Snapshot:
