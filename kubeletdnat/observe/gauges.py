@@ -13,7 +13,7 @@ from kubeletdnat import __version__
 from kubeletdnat.cluster.webhooks import Match
 from kubeletdnat.config import Config
 from kubeletdnat.observe.dial import Verdict
-from kubeletdnat.observe.stderr import StderrHandler
+from kubeletdnat.observe.logs import StderrHandler
 from kubeletdnat.plan.problems import Reason
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard import wg
