@@ -47,15 +47,15 @@ log = logging.getLogger(__name__)
 
 class Controller:
     def __init__(self, config: Config) -> None:
-        self._config, client = config, connect(config)
-        self._client = client
+        self._config, self._client = config, connect(config)
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
-        self._round = Round(config, open_kernel(config, makes_key=True))
+        self._kernel = open_kernel(config, makes_key=True)
+        self._round = Round(config, self._kernel)
         self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
-        self._sources = Sources(config, client, self._round.public_key, self._metrics, self._health)
-        self._inbox = self._sources.inbox
+        self._sources = Sources(config, self._client, self._kernel.public_key, self._metrics, self._health)
+        self._inbox, self._mesh = self._sources.inbox, self._sources.mesh
         self._threads = Threads(on_death=self._inbox.wake)
-        self._events = [EventSource(descriptor) for descriptor in self._round.watch()]
+        self._events = [EventSource(descriptor) for descriptor in self._kernel.watch()]
         # Where nothing announces damage to our rules, the repair too must fall within the period.
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
         self._next_resync = self._next_full_read = math.inf
@@ -76,7 +76,8 @@ class Controller:
 
     def leave(self) -> None:
         """Before the process ends."""
-        self._sources.leave()
+        if self._mesh:
+            self._mesh.leave()
 
     def _turn(self, ready: list[EventSource]) -> None:
         now, cpu = time.monotonic(), cpu_seconds() if ready else 0.0
@@ -87,8 +88,10 @@ class Controller:
         if self._next_resync <= now:
             self._resync(now)
         for source in ready:
-            if self._round.hear(source.descriptor) == Trigger.NETWORK_CHANGED:
-                self._sources.network_changed()
+            if trigger := self._kernel.hear(source.descriptor):
+                self._round.trigger(trigger)
+            if trigger == Trigger.NETWORK_CHANGED and self._mesh:
+                self._mesh.hear_network()
         status = self._round.run(now)
         self._metrics.record(status, time.monotonic() - now)
         self._sources.follow(status)
@@ -96,7 +99,7 @@ class Controller:
             self._round.observe(news)
         if not self._has_begun and status.is_programmed and self._round.desired.has_joined:
             self._begin()
-        if self._has_begun and not self._has_turned_ready and self._sources.may_turn_ready:
+        if self._has_begun and not self._has_turned_ready and (not self._mesh or self._mesh.is_ready):
             self._turn_ready()
         for source in ready:
             source.handled(time.monotonic(), cpu_seconds() - cpu)
@@ -125,7 +128,7 @@ class Controller:
 
     def _start(self) -> None:
         backend, why, *_ = self._round.status
-        fields = {"version": __version__, "role": self._config.role, "server": self._sources.server}
+        fields = {"version": __version__, "role": self._config.role, "server": self._client.server}
         log.info("starting", extra={"fields": fields})
         log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
         if self._listener:

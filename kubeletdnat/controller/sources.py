@@ -29,10 +29,9 @@ class Sources:
         self, config: Config, client: Client, public_key: str | None, metrics: Metrics, health: Health
     ) -> None:
         self._config, self._client, self._metrics, self._health = config, client, metrics, health
-        self.server = client.server
         self.inbox = Inbox(awaited=(Node, *(KINDS[label] for label in config.watched_leases)))
         listener = Listener(partial(metrics.failed, "announce"), health.hold, self.inbox.wake)
-        self._mesh = (
+        self.mesh = (
             Membership(config, client, public_key, self._watch, self.inbox.put, listener)
             if public_key
             else None
@@ -44,7 +43,7 @@ class Sources:
         loops: dict[str, Callable[[], None]] = {
             "nodes": self._watch("nodes", watch.nodes(str(self._config.selector or "")), self._hear_nodes).run
         }
-        if mesh := self._mesh:
+        if mesh := self.mesh:
             loops |= mesh.roster.watches()
             loops["announce"] = partial(mesh.keep_announcing, self._health.pulse("announce"))
             loops["expiry"] = partial(mesh.roster.keep_expiring, self._health.pulse("expiry"), mesh.bury)
@@ -53,39 +52,27 @@ class Sources:
             self._metrics.gauges.read_round_trips = self._checker.round_trips
         return loops
 
-    @property
-    def may_turn_ready(self) -> bool:
-        return not self._mesh or self._mesh.is_ready
-
     def follow(self, status: Status) -> None:
         """What we check and announce depends on the last round."""
-        if self._mesh and self._checker and status.is_programmed:
+        if self.mesh and self._checker and status.is_programmed:
             self._checker.follow(status.gateways.known)
             troubles = [f"{step}: {error}" for step, error in status.failures.items()] + [*status.refusals]
             report = msgspec.structs.replace(
                 status.report, hears=tuple(sorted(status.hears)), trouble="; ".join(troubles)
             )
-            self._mesh.follow(Standing(report, bool(status.peers), Step.FORWARDING not in status.failures))
+            self.mesh.follow(Standing(report, bool(status.peers), Step.FORWARDING not in status.failures))
 
     def poll(self, observations: Observations) -> Observations:
         """Adds what has no thread to deliver it."""
         return observations.set(ApiServer(self._client.endpoints()))
-
-    def network_changed(self) -> None:
-        if self._mesh:
-            self._mesh.hear_network()
-
-    def leave(self) -> None:
-        if self._mesh:
-            self._mesh.leave()
 
     def _hear_health(self, health: gateways.Health) -> None:
         self.inbox.put(gateways.Health, {"": health})
 
     def _hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
         self.inbox.put(Node, changes)
-        if self._mesh:
-            self._mesh.hear_nodes(changes)
+        if self.mesh:
+            self.mesh.hear_nodes(changes)
 
     def _watch(
         self, name: str, resource: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]

@@ -8,7 +8,6 @@ from chains.foreign.survey import Trip
 from kubeletdnat.config import values
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, broken, sample
-from kubeletdnat.host import lookup
 from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Link, Route
@@ -123,7 +122,7 @@ def misrouted(evidence: Evidence, tunnel: Link) -> Finding | None:
     """The kernel routes each packet of these connections for us, without sending it."""
     port = evidence.config.default_port
     for pod in _remote(evidence):
-        if lookup.leaves_by(Destination(pod, port)) != tunnel.number:
+        if evidence.netlink.leaves_by(Destination(pod, port)) != tunnel.number:
             return broken(
                 f"connections to {pod}, a pod's address, are not routed into {tunnel.name}",
                 f"Look for policy routing, with `ip rule` and `ip route get {pod}`.",
@@ -145,7 +144,7 @@ def misrouted(evidence: Evidence, tunnel: Link) -> Finding | None:
         near, far = (link, tunnel.number) if trip.is_leaving else (tunnel.number, link)
         client, server = Destination(trip.source, _CLIENT_PORT), trip.dialled
         for source, to, arrives_by, leaves_by in ((client, server, near, far), (server, client, far, near)):
-            if lookup.leaves_by(to, source, arrives_by) != leaves_by:
+            if evidence.netlink.leaves_by(to, source, arrives_by) != leaves_by:
                 question = f"{to.address} from {source.address} iif {evidence.name_of(arrives_by)}"
                 return broken(
                     f"packets from {source.address} to {to.address} "

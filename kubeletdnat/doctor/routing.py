@@ -7,7 +7,6 @@ from chains.addresses import Address, Destination, host_network, is_within
 from kubeletdnat.doctor import leftovers, pods
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, first_of, ok, sample, skipped, warning
-from kubeletdnat.host import lookup
 from kubeletdnat.plan.longest_prefix import Prefixes, first_host
 from kubeletdnat.plan.network import Link, Route
 from kubeletdnat.plan.routes import PROTOCOL, networks_beyond
@@ -94,7 +93,7 @@ def _stray_access(evidence: Evidence, link: Link) -> Finding | None:
 
 def _stray_transit(evidence: Evidence, link: Link) -> Finding | None:
     for dialled, to, _ in evidence.crossings:
-        if (number := lookup.leaves_by(Destination(to, dialled.port))) != link.number:
+        if (number := evidence.netlink.leaves_by(Destination(to, dialled.port))) != link.number:
             fate = f"would leave by {evidence.name_of(number)}" if number else "is refused"
             return broken(
                 f"{dialled} has the transit address {to}, which {fate} and so misses {link.name}",

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import NamedTuple
 
-from chains.addresses import SOCKET_FAMILY, Address, Network
-from chains.netlink import CREATE, EXCLUSIVE, SOL_NETLINK, Socket, attribute, decode
+from chains.addresses import SOCKET_FAMILY, Address, Destination, Network, host_network
+from chains.netlink import CREATE, EXCLUSIVE, HEADER, LOST, SOL_NETLINK, Socket, attribute, decode
 from kubeletdnat.plan.network import Link, Route
 
 _NEW_LINK, _DELETE_LINK, _GET_LINK, _SET_LINK = 16, 17, 18, 19
 _NEW_ADDRESS, _DELETE_ADDRESS, _GET_ADDRESS = 20, 21, 22
-NEW_ROUTE, DELETE_ROUTE, GET_ROUTE = 24, 25, 26
+_NEW_ROUTE, _DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
 _STRICT = 12
+# Of announcements: links, then addresses, routes and settings in each family.
+_GROUPS = (1, 5, 9, 7, 11, 24, 25)
 
 _LINK = struct.Struct("=4xiII")  # number, flags, and the flags to change
 _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_IFALIAS = 3, 4, 18, 20
@@ -29,14 +31,16 @@ _NO_DUPLICATE_DETECTION = 2
 
 _ROUTE = struct.Struct("=BB2xBBBBI")  # family, prefix length, table, protocol, scope, type and flags
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_PREFSRC, _RTA_MULTIPATH = 1, 4, 5, 6, 7, 9
+_RTA_SRC, _RTA_IIF, _RTA_IP_PROTO, _RTA_SPORT, _RTA_DPORT = 2, 3, 27, 28, 29
 _RTA_METRICS, _RTAX_MTU = 8, 2
+_LOOK_UP = struct.Struct("=BBB9x")  # family, and the lengths of destination and source
 _HOP = struct.Struct("=H2xi")  # length and link
 _MAIN_TABLE, _UNICAST, _UNREACHABLE, _CLONED = 254, 1, 7, 0x200
 _SCOPE_UNIVERSE, _SCOPE_LINK, _ANY_SCOPE = 0, 253, 255
 
 # The link or the route may have gone just now. Its event will bring us back.
 _GONE = (errno.ENODEV, errno.ENETDOWN, errno.ESRCH)
-_NO_WAY = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
+_NO_WAY = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EINVAL, errno.EXDEV, errno.EOPNOTSUPP)
 
 
 class Way(NamedTuple):
@@ -57,10 +61,27 @@ class Netlink:
         self._socket = Socket(socket.NETLINK_ROUTE)
         self._socket.setsockopt(SOL_NETLINK, _STRICT, 1)  # or the kernel ignores a dump's filter
         self._socket.bind((0, 0))
-        self.port: int = self._socket.getsockname()[0]  # the kernel names it as the author of our changes
+        self._port: int = self._socket.getsockname()[0]  # the kernel names it as the author of our changes
 
     def close(self) -> None:
         self._socket.close()
+
+    def subscribe(self) -> Socket:
+        """It turns readable when links, addresses, routes or forwarding change. Then ask `any_news`."""
+        events = Socket(socket.NETLINK_ROUTE)
+        events.bind((0, sum(1 << group - 1 for group in _GROUPS)))
+        return events
+
+    def any_news(self, events: Socket) -> bool:
+        """Whether anything has happened but our own changes of routes."""
+        news = False
+        for datagram in events.waiting():
+            if datagram == LOST:
+                news = True
+            else:
+                _, kind, _, _, author = HEADER.unpack_from(datagram)
+                news |= kind not in (_NEW_ROUTE, _DELETE_ROUTE) or author != self._port
+        return news
 
     def link(self, which: str | int) -> Link | None:
         body = _LINK.pack(which, 0, 0) if isinstance(which, int) else _named(which)
@@ -129,17 +150,17 @@ class Netlink:
         start = _ROUTE.size + 12
         end = start + (4 if version == 4 else 16)
         question = _ROUTE.pack(family, 0, _MAIN_TABLE, 0, 0, 0, 0)
-        for message in self._socket.dump("list routes", GET_ROUTE, question):
+        for message in self._socket.dump("list routes", _GET_ROUTE, question):
             found_family, length, table, protocol, _, kind, flags = _ROUTE.unpack_from(message)
             # With IPv6 off, the kernel answers with other families. A clone is a cached path MTU.
             if found_family == family and table == _MAIN_TABLE and not flags & _CLONED:
                 yield int.from_bytes(message[start:end]) if length else 0, length, protocol, kind, message
 
     def add_routes(self, routes: Iterable[Route]) -> None:
-        self._change_routes("add", NEW_ROUTE, CREATE | EXCLUSIVE, list(routes))
+        self._change_routes("add", _NEW_ROUTE, CREATE | EXCLUSIVE, list(routes))
 
     def delete_routes(self, routes: Iterable[Route]) -> None:
-        self._change_routes("delete", DELETE_ROUTE, 0, list(routes))
+        self._change_routes("delete", _DELETE_ROUTE, 0, list(routes))
 
     def _change_routes(self, verb: str, kind: int, flags: int, routes: list[Route]) -> None:
         if routes:
@@ -147,13 +168,37 @@ class Netlink:
             self._socket.change(action, kind, flags, [_route_body(route, kind) for route in routes], _GONE)
 
     def way_to(self, address: Address) -> Way | None:
-        body = _ROUTE.pack(SOCKET_FAMILY[address.version], address.max_prefixlen, 0, 0, 0, 0, 0)
-        body += attribute(_RTA_DST, address.packed)
-        if not (message := self._socket.get(f"look up the route to {address}", GET_ROUTE, body, _NO_WAY)):
+        if not (message := self._look_up(address)):
             return None
         found = decode(message, _ROUTE.size)
         source = found.get(_RTA_PREFSRC)
         return Way(_number(found.get(_RTA_OIF)), ip_address(source) if source else None)
+
+    def leaves_by(
+        self, to: Destination, source: Destination | None = None, arrives_by: int = 0
+    ) -> int | None:
+        """The link that this TCP packet is sent on. None if it is refused, or is for this host.
+
+        The answer takes in policy routing, reverse-path filters and each interface's forwarding switch.
+        """
+        packet = attribute(_RTA_IP_PROTO, bytes([socket.IPPROTO_TCP]))
+        packet += attribute(_RTA_DPORT, to.port.to_bytes(2))
+        if source:
+            packet += attribute(_RTA_SRC, source.address.packed) + attribute(
+                _RTA_SPORT, source.port.to_bytes(2)
+            )
+            packet += _number_attribute(_RTA_IIF, arrives_by)
+        message = self._look_up(to.address, packet, has_source=bool(source))
+        route = _route(host_network(to.address), message) if message else None
+        return route.link if route else None
+
+    def _look_up(self, to: Address, packet: bytes = b"", *, has_source: bool = False) -> bytes | None:
+        """As `ip route get` does."""
+        body = _LOOK_UP.pack(
+            SOCKET_FAMILY[to.version], to.max_prefixlen, to.max_prefixlen if has_source else 0
+        )
+        body += attribute(_RTA_DST, to.packed) + packet
+        return self._socket.get(f"look up the route to {to}", _GET_ROUTE, body, _NO_WAY)
 
     def default_route(self) -> Route | None:
         """The best one, IPv4 first."""
@@ -218,7 +263,7 @@ def _route(network: Network, message: bytes) -> Route:
 def _route_body(route: Route, verb: int) -> bytes:
     network = route.network
     kind, scope = (_UNREACHABLE, _SCOPE_UNIVERSE) if route.link is None else (_UNICAST, _SCOPE_LINK)
-    if verb == DELETE_ROUTE:  # it may have been changed into anything
+    if verb == _DELETE_ROUTE:  # it may have been changed into anything
         kind, scope = 0, _ANY_SCOPE
     family = SOCKET_FAMILY[network.version]
     return (

@@ -63,10 +63,6 @@ def _sockets(states: int) -> Iterator[Stream]:
                 yield Stream(*ends, _request(family, identity), *_activity(reply))
 
 
-def open_connections() -> Iterator[tuple[Destination, Destination]]:
-    return ((stream.near, stream.far) for stream in streams())
-
-
 def reset(doomed: Iterable[Stream], what: str = "the connections of a moved address") -> None:
     """For those that would only hang. A failure holds up nothing."""
     if not (names := [stream.name for stream in doomed]):

@@ -20,20 +20,16 @@ _SECOND_LOOK = 0.5
 log = logging.getLogger(__name__)
 
 
-def by_routes(desired: Desired, network: LocalNetwork) -> list[str]:
+def warn_of_routes(desired: Desired, network: LocalNetwork) -> None:
     """These are cut at once."""
     guarded = {route.network for route in desired.routing.routes if route.link is None}
     found = (
         f"{near} to {far}"
-        for near, far in (sockets.open_connections() if network.addresses else ())
+        for near, far, *_ in (sockets.streams() if network.addresses else ())
         if near.address in network.addresses and far not in desired.translations
         if any(far.address in each for each in guarded)
     )
-    return list(islice(found, _MOST_NAMED))
-
-
-def warn_of_routes(desired: Desired, network: LocalNetwork) -> None:
-    if connections := by_routes(desired, network):
+    if connections := list(islice(found, _MOST_NAMED)):
         log.warning("a route captures open connections", extra={"fields": {"connections": connections}})
 
 

@@ -12,7 +12,6 @@ from chains.lock import WriterLock
 from chains.ruleset import Difference, Frame
 from kubeletdnat.config import Config
 from kubeletdnat.host import routes, sysctls
-from kubeletdnat.host.events import NetworkEvents
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.host.routes import RouteDiff
@@ -132,14 +131,14 @@ class Kernel:
 
     def watch(self) -> list[int]:
         """Descriptors that turn readable when the network changes and, if it says so, when rules do."""
-        self._network_events = NetworkEvents()
+        self._network_events = self._netlink.subscribe()
         rules = self.choice.backend.watch()
         return [self._network_events.fileno(), *([] if rules is None else [rules])]
 
     def hear(self, descriptor: int) -> Trigger | None:
         if descriptor != self._network_events.fileno():
             return Trigger.RULES_COMMITTED
-        return Trigger.NETWORK_CHANGED if self._network_events.any_news(self._netlink.port) else None
+        return Trigger.NETWORK_CHANGED if self._netlink.any_news(self._network_events) else None
 
     def compare(self, desired: Desired, steps: Iterable[Step]) -> tuple[Drift, dict[Step, str]]:
         """What these steps would write, and why some of them cannot tell."""

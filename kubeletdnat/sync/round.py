@@ -61,15 +61,6 @@ class Round:
         written = self._kernel.peers.gateway
         return None if written == self.desired.gateways.written else Observations().set(Written(written))
 
-    def watch(self) -> list[int]:
-        """When one of these descriptors turns readable, pass it to `hear`."""
-        return self._kernel.watch()
-
-    def hear(self, descriptor: int) -> Trigger | None:
-        if trigger := self._kernel.hear(descriptor):
-            self.trigger(trigger)
-        return trigger
-
     def trigger(self, trigger: Trigger) -> None:
         self._schedule.request(FOLLOWS[trigger])
 
