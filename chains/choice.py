@@ -8,15 +8,6 @@ from chains.iptables.backend import Iptables
 from chains.nftables.backend import Nftables
 from chains.ruleset import Frame
 
-# What each request may resolve to, best first.
-CANDIDATES = {
-    "auto": ("nftables", "iptables-nft", "iptables-legacy"),
-    "nftables": ("nftables",),
-    "iptables": ("iptables-nft", "iptables-legacy"),
-    "iptables-nft": ("iptables-nft",),
-    "iptables-legacy": ("iptables-legacy",),
-}
-
 
 class Choice(NamedTuple):
     backend: Backend
@@ -25,16 +16,17 @@ class Choice(NamedTuple):
 
 
 def every_backend(frame: Frame, max_chain_rules: int) -> list[Backend]:
+    """Best first."""
     return [Nftables(frame), *(Iptables(variant, frame, max_chain_rules) for variant in ("nft", "legacy"))]
 
 
 def choose(request: str, backends: list[Backend]) -> Choice:
-    """Keep the backend that holds our rules, else take the first that works."""
+    """Keep the backend that holds our rules, else take the first that works. "iptables" means either."""
 
     def chosen(backend: Backend, why: str) -> Choice:
         return Choice(backend, why, [other for other in backends if other is not backend])
 
-    candidates = [backend for backend in backends if backend.name in CANDIDATES[request]]
+    candidates = [backend for backend in backends if request == "auto" or backend.name.startswith(request)]
     if len(candidates) == 1:
         try:
             candidates[0].check()
@@ -56,13 +48,8 @@ def choose(request: str, backends: list[Backend]) -> Choice:
     raise KernelError("no netfilter backend works: " + "; ".join(_each(faults)))
 
 
-class Removal(NamedTuple):
-    cleaned: list[str]  # the backends that had rules of ours
-    unread: list[str]  # those that we lack the means to look into, and why
-
-
-def remove_from(backends: list[Backend]) -> Removal:
-    """Remove our rules from each backend. One failure stops no other."""
+def remove_from(backends: list[Backend]) -> tuple[list[str], list[str]]:
+    """One failure stops no other. Returns those that had rules of ours, and why some cannot be read."""
     cleaned, unread, faults = [], {}, {}
     for backend in backends:
         try:
@@ -76,7 +63,7 @@ def remove_from(backends: list[Backend]) -> Removal:
             faults[backend.name] = str(error)
     if faults:
         raise KernelError("cannot remove our rules: " + "; ".join(_each(faults)))
-    return Removal(cleaned, _each(unread))
+    return cleaned, _each(unread)
 
 
 def holders(backends: list[Backend]) -> list[str]:

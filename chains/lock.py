@@ -4,6 +4,7 @@ The lock is a flock on the namespace itself. So it spans the containers of a pod
 file, and ends with its holder.
 """
 
+import contextlib
 import fcntl
 import os
 import threading
@@ -27,7 +28,10 @@ class WriterLock:
 
     def __enter__(self) -> None:
         deadline = time.monotonic() + WAIT_SECONDS
-        while not self._try_to_take():
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
             if time.monotonic() > deadline:
                 raise KernelError(
                     f"another writer has held this network namespace for {WAIT_SECONDS:.0f} s; "
@@ -39,10 +43,3 @@ class WriterLock:
     def __exit__(self, *_: object) -> None:
         _held.descriptors = ()
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-
-    def _try_to_take(self) -> bool:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True

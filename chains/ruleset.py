@@ -4,7 +4,7 @@ A ruleset has two parts. The *frame* is the few fixed rules, which hardly ever c
 The *translations* are the many that come and go.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from ipaddress import IPv4Address, IPv6Address
@@ -48,6 +48,12 @@ class Remap(NamedTuple):
 
     def apply(self, address: Address) -> Address:
         return self.to[int(address) - int(self.network.network_address)]
+
+
+def remap_address(address: Address, remaps: Iterable[Remap]) -> Address | None:
+    """By the narrowest that holds it."""
+    holding = [each for each in remaps if address in each.network]
+    return max(holding, key=lambda each: each.network.prefixlen).apply(address) if holding else None
 
 
 class Exemption(NamedTuple):
@@ -139,7 +145,7 @@ class OutboundFrame(_Common):
     def remap(self, destination: Destination) -> Address | None:
         is_exempt = any(exemption.covers(destination) for exemption in self.exempt)
         is_routed = any(destination.address in network for network in self.routed)
-        return None if is_exempt or is_routed else _remap(destination.address, self.remapped)
+        return None if is_exempt or is_routed else remap_address(destination.address, self.remapped)
 
     @property
     def remaps_outbound(self) -> bool:
@@ -171,7 +177,7 @@ class RelayFrame(_Common):
     exempt: ClassVar[tuple[Exemption, ...]] = ()
 
     def remap(self, destination: Destination) -> Address | None:
-        return _remap(destination.address, self.remapped)
+        return remap_address(destination.address, self.remapped)
 
     @property
     def drops_unlisted(self) -> bool:
@@ -197,10 +203,6 @@ class NodeFrame(_Common):
 
 # Each can be asked for `remapped`, `exempt` and `balancers`. Where one is a ClassVar, it cannot be given.
 Frame = OutboundFrame | RelayFrame | NodeFrame
-
-
-def _remap(address: Address, remapped: tuple[Remap, ...]) -> Address | None:
-    return next((each.apply(address) for each in remapped if address in each.network), None)
 
 
 class Change(NamedTuple):

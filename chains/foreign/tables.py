@@ -13,7 +13,6 @@ from chains.iptables.tools import Tools
 from chains.netlink import decode
 from chains.nftables import layout, tool
 from chains.nftables.attributes import text_in
-from chains.nftables.backend import SPARE_TABLE
 from chains.nftables.channel import CHAINS, GET, IN_TABLE, TABLES
 from chains.nftables.objects import CHAIN_NAME, HOOK
 from chains.ruleset import Frame
@@ -38,7 +37,7 @@ class _Native(NamedTuple):
 
 def read(frame: Frame) -> Tables:
     tables = Tables([], [])
-    done = {("inet", layout.TABLE), ("inet", SPARE_TABLE)}
+    done = {("inet", layout.TABLE), ("inet", layout.SPARE_TABLE)}
     for variant in ("nft", "legacy"):
         for family in frame.families:
             tools = Tools(variant, family)

@@ -1,18 +1,16 @@
 """Putting our table into the kernel, and keeping it there."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from chains.commits import CommitWitness
 from chains.errors import TooLargeError
 from chains.nfnetlink import inet_tables_among
-from chains.nftables import commands, elements, layout, node_sets, reading, tool
-from chains.nftables.channel import IN_TABLE, TABLES, Channel, Command
-from chains.nftables.layout import TABLE
-from chains.ruleset import Changes, Difference, FixedRule, Frame, NodeChanges, Nodes, Translations
+from chains.nftables import commands, elements, layout, reading, tool
+from chains.nftables.channel import Channel, Command
+from chains.nftables.layout import SPARE_TABLE, TABLE
+from chains.ruleset import Changes, Difference, Frame, NodeChanges, Nodes, Translations
 
-# Carries the packets while the real table is loaded in stages.
-SPARE_TABLE = f"{TABLE}-spare"
 # Fits the netlink buffer of a user namespace.
 _STAGE_ELEMENTS = 1000
 
@@ -35,16 +33,16 @@ class Nftables:
         return bool(inet_tables_among(TABLE, SPARE_TABLE))
 
     def compare(self, translations: Translations, nodes: Nodes = ()) -> Difference:
-        difference = self._read(translations, nodes, {}).difference
+        _, difference = reading.read(self._kernel(), self._frame, translations, nodes, {})
         # Only nft can put a stranger's rule into words. A repair does not wait for that.
         if difference.surplus and (words := tool.words_by_handle(TABLE)):
-            return self._read(translations, nodes, words).difference
+            _, difference = reading.read(self._kernel(), self._frame, translations, nodes, words)
         return difference
 
     def replace(self, translations: Translations, nodes: Nodes = ()) -> Difference:
         if self._witness:
             self._witness.trust()
-        is_live, difference = self._read(translations, nodes, {})
+        is_live, difference = reading.read(self._kernel(), self._frame, translations, nodes, {})
         if not is_live:
             self._load(TABLE, translations, nodes, replacing=SPARE_TABLE)
         elif difference:
@@ -60,10 +58,8 @@ class Nftables:
         return difference
 
     def update(self, changes: Changes, nodes: NodeChanges | None = None) -> None:
-        if nodes:
-            self._commit([*elements.update(changes), *node_sets.update(TABLE, self._frame, nodes)])
-        elif changes:
-            self._commit(elements.update(changes))
+        if changes or nodes:
+            self._commit([*elements.update(changes), *elements.update_nodes(TABLE, self._frame, nodes or {})])
 
     def remove(self) -> bool:
         if tables := inet_tables_among(TABLE, SPARE_TABLE):
@@ -87,17 +83,11 @@ class Nftables:
         self._channel = self._channel or Channel()
         return self._channel
 
-    def _read(self, translations: Translations, nodes: Nodes, words: Mapping[int, str]) -> reading.Reading:
-        found = reading.read(self._kernel(), self._frame, translations, nodes, words)
-        if self._kernel().get(TABLES, {IN_TABLE: SPARE_TABLE}):
-            found.difference.surplus.append(FixedRule(f"table inet {SPARE_TABLE}"))
-        return found
-
     def _whole_table(self, translations: Translations, nodes: Nodes) -> list[Command]:
         return [
             *commands.begin(TABLE, layout.sets(self._frame)),
             *elements.add(TABLE, translations.items()),
-            *node_sets.fill(TABLE, self._frame, nodes),
+            *elements.update_nodes(TABLE, self._frame, dict.fromkeys(nodes, True)),
             *commands.hook(TABLE, layout.chains(self._frame)),
         ]
 
@@ -109,7 +99,7 @@ class Nftables:
         while following := [*elements.add(table, itertools.islice(items, _STAGE_ELEMENTS))]:
             self._commit(step)
             step = following
-        for command in node_sets.fill(table, self._frame, nodes):
+        for command in elements.update_nodes(table, self._frame, dict.fromkeys(nodes, True)):
             self._commit(step)
             step = [command]
         self._commit([*step, *commands.hook(table, layout.chains(self._frame)), *commands.destroy(replacing)])

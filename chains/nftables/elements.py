@@ -1,8 +1,8 @@
-"""The elements of our maps: writing them, and reading them back. There may be very many."""
+"""The elements of our maps and sets: writing them, and reading them back. There may be very many."""
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import ip_address
 
 from chains.addresses import ANY_PORT, Address, Destination
@@ -10,15 +10,28 @@ from chains.errors import KernelError
 from chains.netlink import ATTRIBUTE, CREATE, EXCLUSIVE, NESTED, attribute, decode, each_attribute
 from chains.nftables.attributes import LIST_ITEM, encode
 from chains.nftables.channel import DELETE, ELEMENTS, IN_TABLE, NEW, Channel, Command
-from chains.nftables.layout import TABLE, map_name, refused_name
+from chains.nftables.layout import TABLE, map_name, refused_name, set_name
 from chains.nftables.statements import ADDRESS_BYTES
-from chains.ruleset import REFUSED, Change, Changes, Difference, FixedRule, Translations
+from chains.ruleset import (
+    REFUSED,
+    Change,
+    Changes,
+    Difference,
+    FixedRule,
+    Frame,
+    NodeChanges,
+    Nodes,
+    Purpose,
+    Translations,
+)
 
 # In one command: so many fit an attribute's 64 kB.
 MOST_CHANGES = 500
 
 # A key and a value as the kernel holds them. In a set, the value is empty.
 Element = tuple[bytes, bytes]
+# By the name of a set, what `read` gives.
+Found = Mapping[str, list[tuple[Element, bool]]]
 
 _IN_SET, _LIST = 2, 3
 _KEY, _DATA, _VALUE = 1, 2, 1
@@ -42,15 +55,22 @@ def update(changes: Changes, table: str = TABLE) -> list[Command]:
         family, key = destination.address.version, _key(destination)
         if before is not None:
             name, _ = _place(family, before.packed)
-            items[DELETE].setdefault(name, []).append(item(key))
+            items[DELETE].setdefault(name, []).append(_item(key))
         if after is not None:
             name, value = _place(family, after.packed)
-            items[NEW].setdefault(name, []).append(item(key, value))
+            items[NEW].setdefault(name, []).append(_item(key, value))
     commands = []
     for verb, by_name in items.items():
         for name, listed in by_name.items():
-            commands += write(verb, table, name, listed)
+            commands += _write(verb, table, name, listed)
     return commands
+
+
+def update_nodes(table: str, frame: Frame, changes: NodeChanges) -> Iterator[Command]:
+    for n in frame.pod_families:
+        for verb, is_new in ((DELETE, False), (NEW, True)):
+            keys = (one.packed for one, came in changes.items() if came == is_new and one.version == n)
+            yield from _write(verb, table, set_name(n), list(map(_item, keys)))
 
 
 def _place(family: int, to: bytes) -> tuple[str, bytes]:
@@ -58,12 +78,12 @@ def _place(family: int, to: bytes) -> tuple[str, bytes]:
     return (refused_name(family), b"") if to == _REFUSED[family] else (map_name(family), to)
 
 
-def item(key: bytes, value: bytes = b"") -> bytes:
+def _item(key: bytes, value: bytes = b"") -> bytes:
     before_key, before_value = _headers(len(key), len(value))
     return before_key + key + before_value + value
 
 
-def write(verb: int, table: str, name: str, items: list[bytes]) -> list[Command]:
+def _write(verb: int, table: str, name: str, items: list[bytes]) -> list[Command]:
     # Otherwise nothing is committed where another writer was first, and we would count its commit as ours.
     flags = CREATE | EXCLUSIVE if verb == NEW else 0
     commands = []
@@ -84,13 +104,12 @@ def read(channel: Channel, name: str) -> list[tuple[Element, bool]]:
     raise KernelError(f"cannot read {name} of table inet {TABLE}: it keeps changing")
 
 
-def compare(found: dict[str, list[tuple[Element, bool]]], translations: Translations) -> Difference:
+def compare(found: Found, translations: Translations) -> Difference:
     """Compares bytes, and makes addresses only of the few that differ."""
     difference, held = Difference(), {}
-    for name, elements in found.items():
-        family = HOLDERS[name]
+    for name, family in HOLDERS.items():
         size = ADDRESS_BYTES[family]
-        for (key, stored), is_plain in elements:
+        for (key, stored), is_plain in found.get(name, ()):
             value = stored or _REFUSED[family]
             is_in_place = key not in held and _place(family, value) == (name, stored)
             fits = len(value) == size and len(key) in (size, size + _PORT.size)
@@ -105,6 +124,19 @@ def compare(found: dict[str, list[tuple[Element, bool]]], translations: Translat
     for key, value in sorted(held.items()):
         difference.translations[_destination(key, len(value))] = Change(ip_address(value), None)
     return difference
+
+
+def compare_nodes(found: Found, family: int, nodes: Nodes) -> Difference:
+    name, wanted = set_name(family), {one.packed for one in nodes if one.version == family}
+    listed = found.get(name, ())
+    lacking = wanted - {key for (key, _), is_plain in listed if is_plain}
+    missing = [FixedRule(f"set {name}: {ip_address(key)}", Purpose.MASQUERADE) for key in sorted(lacking)]
+    surplus = [
+        FixedRule(f"set {name}: {ip_address(key) if len(key) in (4, 16) else key.hex() or '*'}")
+        for (key, _), _ in listed
+        if key not in wanted
+    ]
+    return Difference(missing=missing, surplus=surplus)
 
 
 def _key(destination: Destination) -> bytes:

@@ -17,7 +17,6 @@ from chains.nftables.statements import (
     TRANSLATED,
     Statement,
     address,
-    address_in,
     clamp_mss,
     destination_in,
     dialled,
@@ -46,6 +45,8 @@ from chains.ruleset import (
 )
 
 TABLE = "kubeletdnat"
+# Carries the packets while the real table is loaded in stages.
+SPARE_TABLE = f"{TABLE}-spare"
 FLOWS = "flows"
 
 # Just ahead of iptables' nat table (-100 and 100), as our iptables jump goes ahead of other rules.
@@ -148,7 +149,7 @@ def _translate_dialled(frame: OutboundFrame) -> Iterator[Statement]:
     for n in frame.families:
         yield rule(dnat_by_map(n, map_name(n), with_port=True))
         if frame.refuses:
-            yield rule(destination_in(n, refused_name(n)), dnat_to(closed_port(n)))
+            yield rule(destination_in(n, refused_name(n), with_port=True), dnat_to(closed_port(n)))
     for network in frame.routed:
         yield rule(address("daddr", network), RETURN, purpose=Purpose.EXEMPTION)
     for network, onto in frame.remapped:
@@ -256,4 +257,5 @@ def _hide_pods(frame: NodeFrame) -> Iterator[Statement]:
     outside = interface("oifname", frame.interface, negated=True)
     for network in frame.pod_networks:
         if (n := network.version) in frame.families:
-            yield rule(address("saddr", network), outside, address_in("daddr", n, set_name(n)), MASQUERADE)
+            to_a_node = destination_in(n, set_name(n), with_port=False)
+            yield rule(address("saddr", network), outside, to_a_node, MASQUERADE)

@@ -4,15 +4,14 @@ Every question names the table, so that other programs' rules cost nothing.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from chains.netlink import decode, each_attribute
-from chains.nftables import elements, layout, node_sets, objects
+from chains.nftables import elements, layout, objects
 from chains.nftables.attributes import UNSET, agrees, text_in
 from chains.nftables.channel import CHAINS, IN_TABLE, RULES, SETS, TABLES, Channel
 from chains.nftables.commands import EXPRESSIONS, IN_CHAIN
 from chains.nftables.expressions import NAME
-from chains.nftables.layout import TABLE, Blocks
+from chains.nftables.layout import SPARE_TABLE, TABLE, Blocks
 from chains.nftables.statements import Statement
 from chains.ruleset import Balancer, Difference, FixedRule, Frame, Nodes, Purpose, Translations, closed_port
 
@@ -27,28 +26,30 @@ _FLOW_SHAPES = [
 ]
 
 
-class Reading(NamedTuple):
-    is_live: bool  # maps alone see no packets
-    difference: Difference
-
-
 def read(
     channel: Channel, frame: Frame, translations: Translations, nodes: Nodes, words: Mapping[int, str]
-) -> Reading:
-    """`words` may say, by handle, how nft prints what is not ours."""
+) -> tuple[bool, Difference]:
+    """Whether the table has a chain, as maps alone see no packets; and how it differs.
+
+    `words` may say, by handle, how nft prints what is not ours.
+    """
     blocks: Blocks = {}
-    found, sets = {}, {}
+    found = {}
     if table := channel.get(TABLES, {IN_TABLE: TABLE}):
         sets = {
             text_in(decode(each)[objects.SET_NAME]): each for each in channel.dump(SETS, {IN_TABLE: TABLE})
         }
         blocks = _sets(sets, frame) | _chains(channel, frame, words)
         blocks |= _rest(decode(table), blocks, words)
-        found = {name: elements.read(channel, name) for name in elements.HOLDERS if name in sets}
+        ours = [*elements.HOLDERS, *map(layout.set_name, frame.pod_families)]
+        found = {name: elements.read(channel, name) for name in ours if name in sets}
     difference = _compare(blocks, layout.blocks(frame))
     difference.extend(elements.compare(found, translations))
-    difference.extend(node_sets.compare(channel, frame, nodes, sets))
-    return Reading(any(heading.startswith("chain ") for heading in blocks), difference)
+    for family in frame.pod_families:
+        difference.extend(elements.compare_nodes(found, family, nodes))
+    if channel.get(TABLES, {IN_TABLE: SPARE_TABLE}):
+        difference.surplus.append(FixedRule(f"table inet {SPARE_TABLE}"))
+    return any(heading.startswith("chain ") for heading in blocks), difference
 
 
 def _compare(found: Blocks, wanted: Blocks) -> Difference:

@@ -73,13 +73,8 @@ def address(side: Side, network: Network) -> Statement:
     return Statement(text, test, (family(n),), network if side == "daddr" else None)
 
 
-def address_in(side: Side, version: int, set_name: str) -> Statement:
-    test = [_load_address(version, side), expression("lookup", set=set_name, sreg=REGISTER)]
-    return Statement(f"{_IP[version]} {side} @{set_name}", test, (family(version),))
-
-
-def destination_in(version: int, set_name: str) -> Statement:
-    key = _key(version, with_port=True)
+def destination_in(version: int, set_name: str, *, with_port: bool) -> Statement:
+    key = _key(version, with_port=with_port)
     test = [*key.expressions, expression("lookup", set=set_name, sreg=REGISTER)]
     return Statement(f"{key.text} @{set_name}", test, key.needs)
 
@@ -134,27 +129,17 @@ def _any_bit(text: str, key: int, bits: int) -> Statement:
     return Statement(text, [load, vm.bitwise(_word(bits)), vm.compare(_word(0), vm.UNEQUAL)])
 
 
+def _tcp_flags(text: str, examined: int, operator: int, bits: int) -> Statement:
+    load = vm.payload(vm.TRANSPORT_HEADER, _TCP_FLAGS_AT, 1)
+    test = [load, vm.bitwise(bytes([examined])), vm.compare(bytes([bits]), operator)]
+    return Statement(f"tcp flags {text}", test, (_protocol("tcp"),))
+
+
 ESTABLISHED = _any_bit("ct state established,related", _CT_STATE, _ESTABLISHED | _RELATED)
 INVALID = _any_bit("ct state invalid", _CT_STATE, _INVALID)
 TRANSLATED = _any_bit("ct status dnat", _CT_STATUS, _DNATTED)
-SYN = Statement(
-    "tcp flags syn / syn,ack",
-    [
-        vm.payload(vm.TRANSPORT_HEADER, _TCP_FLAGS_AT, 1),
-        vm.bitwise(bytes([_SYN | _ACK])),
-        vm.compare(bytes([_SYN])),
-    ],
-    (_protocol("tcp"),),
-)
-CLOSING = Statement(
-    "tcp flags fin,rst",
-    [
-        vm.payload(vm.TRANSPORT_HEADER, _TCP_FLAGS_AT, 1),
-        vm.bitwise(bytes([_FIN | _RST])),
-        vm.compare(b"\0", vm.UNEQUAL),
-    ],
-    (_protocol("tcp"),),
-)
+SYN = _tcp_flags("syn / syn,ack", _SYN | _ACK, vm.EQUAL, _SYN)
+CLOSING = _tcp_flags("fin,rst", _FIN | _RST, vm.UNEQUAL, 0)
 _LOAD_MARK = expression("ct", dreg=REGISTER, key=_CT_MARK)
 _STORE_MARK = expression("ct", sreg=REGISTER, key=_CT_MARK)
 

@@ -43,14 +43,14 @@ def main(config: Config) -> int:
 def _document(desired: Desired, config: Config) -> dict[str, object]:
     networks = routes.question(config).networks
     refused = [
-        {**documents.destination(key), "node": desired.holder(key)}
+        {**documents.destination(key), "node": desired.holders.get(key)}
         for key in sorted(desired.refused, key=Destination.sort_key)
     ]
     return {
         "role": config.role,
         "interface": config.interface,
         "translations": [
-            {**documents.destination(key), "to": desired.translations[key], "node": desired.holder(key)}
+            {**documents.destination(key), "to": desired.translations[key], "node": desired.holders.get(key)}
             for key in sorted(desired.translations.keys() - desired.refused, key=Destination.sort_key)
         ],
         **({"refused": refused} if refused else {}),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from chains.addresses import host_network
 from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.plan.desired import NodePlan
-from kubeletdnat.plan.first_address import unmapped_first
+from kubeletdnat.plan.mapping import unmapped_first
 from kubeletdnat.plan.problems import Problem, Reason
 
 NO_GATEWAY = "no gateway carries it"

@@ -109,7 +109,7 @@ def _at_address(asked: Destination, seen: Inspection, is_routed: IsRouted) -> Su
     ]
     if not kubelets:
         return Subject(asked, targets=[target])
-    holder = desired.holder(target.destination)
+    holder = desired.holders.get(target.destination)
     planned = next((each for each in kubelets if each.node.name == holder), kubelets[0])
     # The node's own steps explain these better.
     is_covered = not config.role.dials or address in planned.access or (planned.problems and not target.call)

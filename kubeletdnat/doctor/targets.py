@@ -79,7 +79,7 @@ def _describe(evidence: Evidence, target: Target) -> str:
         if address in network and target.destination not in evidence.desired.translations:
             return f"{target} lies in the remote network {network}, by {transit}"
     if target.call and target.call.sent_to != address:
-        return f"{target} is a port of {evidence.desired.holder(target.destination)}"
+        return f"{target} is a port of {evidence.desired.holders.get(target.destination)}"
     return f"{target} is routed through {evidence.config.interface}"
 
 

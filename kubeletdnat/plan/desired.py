@@ -66,7 +66,7 @@ class Desired(NamedTuple):
 
     # Where all that comes from.
     nodes: Mapping[str, NodePlan]
-    holders: Mapping[Destination, str]
+    holders: Mapping[Destination, str]  # the node that each translation is there for
     problems: Mapping[str, tuple[Problem, ...]]  # of nodes and members, by name
     first_problems: Mapping[str, int]  # how many nodes have each reason first
     has_joined: bool  # false in a mesh, while the cluster does not know us
@@ -81,7 +81,3 @@ class Desired(NamedTuple):
     def rules(self) -> int:
         """How many translations lead somewhere."""
         return len(self.translations) - len(self.refused)
-
-    def holder(self, destination: Destination) -> str | None:
-        """The node that a translation is there for."""
-        return self.holders.get(destination)

@@ -1,7 +1,7 @@
 """What follows for a replica when a gateway has other settings."""
 
 from chains.addresses import Address, Network, is_within, overlap
-from chains.ruleset import Remap
+from chains.ruleset import Remap, remap_address
 from kubeletdnat.config import Config, remote, shared
 
 _LONGEST_VALUE = 200
@@ -12,7 +12,7 @@ class Disagreement:
         theirs = shared.parse(settings)
         # All versions share the default transit networks, so those are safe with any gateway.
         remaps = theirs.remote_networks if theirs else tuple(filter(remote.is_default, ours.remote_networks))
-        self._back = sorted((Remap(to, net) for net, to in remaps), key=lambda each: -each.network.prefixlen)
+        self._back = [Remap(to, network) for network, to in remaps]
         # What we send into the tunnel, and it would take for something else.
         self.misread = _misread(ours, theirs)
         # Our remote networks that it does not carry whole. It may have more than we do.
@@ -32,7 +32,7 @@ class Disagreement:
     def maps_back(self, transit: Address, address: Address) -> bool:
         if any(transit in network for network in self.misread):
             return False
-        return next((each.apply(transit) for each in self._back if transit in each.network), None) == address
+        return remap_address(transit, self._back) == address
 
     def _compare(self, ours: Config, theirs: Config) -> tuple[str, ...]:
         here, there = dict(ours.shared_flags), theirs.shared_flags

@@ -64,11 +64,11 @@ def by_node(changes: Changes, desired: Desired, config: Config) -> list[NodeDiff
     }
     # What a node's other translations led to until now was that node's too.
     for key, (before, _) in changes.items():
-        if before is not None and (holder := desired.holder(key)):
+        if before is not None and (holder := desired.holders.get(key)):
             owners.setdefault(before, holder)
     grouped: dict[str | None, Changes] = defaultdict(dict)
     for key in sorted(changes, key=Destination.sort_key):
-        name = desired.holder(key) or owners.get(key.address) or owners.get(changes[key].before)
+        name = desired.holders.get(key) or owners.get(key.address) or owners.get(changes[key].before)
         grouped[name][key] = changes[key]
     diffs = [_diff(plans[name], grouped[name], config) for name in sorted(filter(None, grouped))]
     unowned = [TranslationDiff(key, *change, "") for key, change in grouped[None].items()]

@@ -4,10 +4,17 @@ from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from chains.addresses import ANY_PORT, Address, Destination, is_unicast, parse_address
+from chains.addresses import (
+    ANY_PORT,
+    Address,
+    Destination,
+    host_network,
+    is_unicast,
+    is_within,
+    parse_address,
+)
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
-from kubeletdnat.plan.first_address import unmapped_first
 from kubeletdnat.plan.problems import Problem, Reason, quoted
 
 # Bounds the rules that one node can cause. The largest AWS instances list about 750.
@@ -35,12 +42,6 @@ def natural_access_address(target: Address, config: Config) -> Address:
     if target.version == 6:
         return IPv6Address(int(network.network_address) | int(target) % 2 ** (128 - network.prefixlen))
     return IPv4Address(int(network.network_address) | int(target) % 2 ** (config.kept_bits or 0))
-
-
-def transit_address(address: Address, config: Config) -> Address | None:
-    """By the narrowest remote network that holds it."""
-    holding = [each for each in config.remote_networks if address in each.network]
-    return max(holding, key=lambda each: each.network.prefixlen).apply(address) if holding else None
 
 
 def translations_for(
@@ -112,6 +113,24 @@ def addressing_of(node: Node, config: Config) -> Addressing:
         addresses, tuple(targets), tuple(standbys), None if refusal else port, tuple(problems)
     )
     return _bounded(addressing, config) if config.extra_ports and config.role.dials else addressing
+
+
+def unmapped_first(node: Node, kind: str, config: Config) -> Iterator[Problem]:
+    """The API server dials a Node's first address of the type that it prefers, and tries no other.
+
+    That is a problem if we do not map its family, and no other flag leads to it.
+    """
+    text = next((entry.address for entry in node.addresses if entry.type == kind), "")
+    if not config.role.dials or (6 if ":" in text else 4) in config.access_by_family:
+        return
+    address = parse_address(text)
+    carried = config.routes + tuple(each.network for each in config.remote_networks)
+    if address is not None and not is_within(host_network(address), carried):
+        yield Problem(
+            Reason.UNMAPPED_FIRST,
+            f"an API server that prefers an {kind} dials {address}, "
+            f"and there is no IPv{address.version} access network",
+        )
 
 
 def _bounded(addressing: Addressing, config: Config) -> Addressing:

@@ -1,7 +1,6 @@
 """Who peers with whom, and for which prefixes."""
 
 import base64
-import binascii
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from enum import Enum
@@ -100,7 +99,7 @@ def is_key(text: str) -> bool:
     """32 bytes in base64, in the one spelling that `wg` accepts."""
     try:
         raw = base64.b64decode(text, validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         return False
     return len(raw) == 32 and any(raw) and base64.b64encode(raw).decode() == text
 

@@ -8,7 +8,7 @@ transit address, which depends on no other node. With neither, connections to it
 from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address, Destination
-from chains.ruleset import REFUSED, Change, Changes, is_refusal
+from chains.ruleset import REFUSED, Change, Changes, is_refusal, remap_address
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
@@ -21,7 +21,6 @@ from kubeletdnat.plan.mapping import (
     addressing_of,
     dialled,
     natural_access_address,
-    transit_address,
     translations_for,
 )
 from kubeletdnat.plan.pool import AccessPool
@@ -235,7 +234,7 @@ class TranslationTable:
                         yield key, REFUSED[family], UNUSED
 
     def _transit(self, address: Address) -> Address | None:
-        transit = transit_address(address, self._config)
+        transit = remap_address(address, self._config.remote_networks)
         is_safe = transit and all(each.maps_back(transit, address) for each in self._disagreements)
         return transit if is_safe else None
 

@@ -136,7 +136,7 @@ def test_what_we_read_does_not_grow_with_other_programs_tables_chains_and_sets(h
         chosen = choice.choose("auto", choice.every_backend(FRAME, 512))
         with closing(chosen.backend) as backend:
             assert backend.replace(wanted)
-            assert choice.remove_from(chosen.others).cleaned == []
+            assert choice.remove_from(chosen.others)[0] == []
             assert not backend.compare(wanted)
             assert backend.remove()
         return sum(map(len, received))

@@ -93,8 +93,8 @@ def test_each_further_statement_is_what_nft_makes_of_its_words(lab):
     ours, theirs = lab.host("ours"), lab.host("theirs")
     sets = [Set("four", ("ipv4_addr",)), Set("six", ("ipv6_addr",))]
     hide = [
-        say.rule(say.address_in("daddr", 4, "four"), say.MASQUERADE),
-        say.rule(say.address_in("saddr", 6, "six"), say.MASQUERADE_RANDOMLY),
+        say.rule(say.destination_in(4, "four", with_port=False), say.MASQUERADE),
+        say.rule(say.destination_in(6, "six", with_port=False), say.MASQUERADE_RANDOMLY),
         say.rule(say.address("daddr", V4[2]), say.port("tcp", "dport", 443), say.RETURN),
         say.rule(say.port("udp", "sport", 51820), say.address("daddr", V6[0]), say.RETURN),
     ]

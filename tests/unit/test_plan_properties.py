@@ -123,7 +123,7 @@ def astray(near, far):
     return [
         key
         for key in near.translations.keys() - near.refused
-        if arrival(near.translations[key], far) not in near.nodes[near.holder(key)].addressing.targets
+        if arrival(near.translations[key], far) not in near.nodes[near.holders.get(key)].addressing.targets
     ]
 
 
