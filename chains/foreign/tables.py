@@ -91,15 +91,13 @@ def _hooked_tables(families: list[str]) -> Iterator[_Native]:
 
 
 def _listing(table: _Native) -> list[Any]:
-    end = time.monotonic() + _SECONDS_FOR_ONE
-    if not table.has_flags:
-        return _list(end, "table", family=table.family, name=table.name)
-    # nft 1.0.6 reads freed memory when it prints a table's flags as JSON, so it never gets to.
-    chains = (_list(end, "chain", family=table.family, table=table.name, name=n) for n in table.chains)
-    return [item for chain in chains for item in chain]
-
-
-def _list(end: float, kind: str, **which: str) -> list[Any]:
-    if (seconds := end - time.monotonic()) < 1:
-        raise KernelError(f"nft did not list it in {_SECONDS_FOR_ONE} s")
-    return tool.list_as_json(kind, which, seconds)
+    questions = [("table", {"name": table.name})]
+    if table.has_flags:
+        # nft 1.0.6 reads freed memory when it prints a table's flags as JSON, so it never gets to.
+        questions = [("chain", {"table": table.name, "name": name}) for name in table.chains]
+    end, listing = time.monotonic() + _SECONDS_FOR_ONE, []
+    for kind, which in questions:
+        if (seconds := end - time.monotonic()) < 1:
+            raise KernelError(f"nft did not list it in {_SECONDS_FOR_ONE} s")
+        listing += tool.list_as_json(kind, {"family": table.family, **which}, seconds)
+    return listing

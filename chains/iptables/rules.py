@@ -216,11 +216,8 @@ def _nat(frame: Frame, family: int) -> list[_Chain]:
 
 
 def _filters(frame: Frame, family: int) -> list[_Chain]:
-    arriving, leaving, is_carried = (
-        f"-i {frame.interface} ",
-        f"-o {frame.interface} ",
-        family in frame.families,
-    )
+    arriving, leaving = f"-i {frame.interface} ", f"-o {frame.interface} "
+    is_carried = family in frame.families
     clamp = f"-p tcp -m tcp --tcp-flags SYN,RST SYN -j TCPMSS --set-mss {frame.mss(family)}"
     if isinstance(frame, OutboundFrame):
         # Our own SYN limits what the other end sends, and its answer limits what we do.

@@ -8,7 +8,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.plan.observations import ApiServer, Observations
-from kubeletdnat.sync.kernel import open_kernel
+from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.round import Round
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def main(config: Config) -> int:
     if not (networks and config.role.dials):
         print("nothing to prepare: that is for a control plane with a --remote-network or a --route")
         return 0
-    sync = Round(config, open_kernel(config))
+    sync = Round(config, Kernel(config))
     sync.observe(Observations().set(ApiServer(_api_server(config))))
     sync.prepare(with_routes=True)
     # The sidecar goes on after a refusal too.

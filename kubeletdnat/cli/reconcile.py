@@ -12,7 +12,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.plan.observations import ApiServer, Observations
-from kubeletdnat.sync.kernel import open_kernel
+from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.once import run_to_the_end
 from kubeletdnat.sync.round import Round
 from kubeletdnat.sync.status import Status
@@ -25,14 +25,14 @@ def main(config: Config) -> int:
     sync = None
     if config.nodes_file is None:
         api = Observations().set(ApiServer(connect(config).endpoints()))
-        sync = Round(config, open_kernel(config))
+        sync = Round(config, Kernel(config))
         _observe_or_refuse(sync, api)
         sync.prepare()
     snapshot = _with_own_node(config, read_cluster(config))
-    sync = sync or Round(config, open_kernel(config))  # after the file, which may be bad input
+    sync = sync or Round(config, Kernel(config))  # after the file, which may be bad input
     _observe_or_refuse(sync, Observations.of_snapshot(snapshot))
     if config.wireguard:  # only now, so that a refusal changes nothing
-        sync = Round(config, open_kernel(config, makes_key=True))
+        sync = Round(config, Kernel(config, makes_key=True))
     wrote, announcer = [], None
     if sync.public_key and config.nodes_file is None:
         if config.role.relays:  # replicas may use a gateway as soon as it has a Lease

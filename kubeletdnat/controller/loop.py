@@ -31,7 +31,7 @@ from kubeletdnat.observe.probe import Probe
 from kubeletdnat.observe.service_probe import ServiceProbe
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.observations import Observations
-from kubeletdnat.sync.kernel import open_kernel
+from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.outcomes import Step, Trigger
 from kubeletdnat.sync.round import Round
 
@@ -49,7 +49,7 @@ class Controller:
     def __init__(self, config: Config) -> None:
         self._config, self._client = config, connect(config)
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
-        self._kernel = open_kernel(config, makes_key=True)
+        self._kernel = Kernel(config, makes_key=True)
         self._round = Round(config, self._kernel)
         self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
         self._sources = Sources(config, self._client, self._kernel.public_key, self._metrics, self._health)
@@ -170,7 +170,8 @@ class Controller:
         """Returns whether we may begin. The plan has no cycles, and searching it would stall a change."""
         observations = self._sources.poll(self._inbox.take()[0])
         gc.disable()
-        if may_begin := self._round.observe(observations).may_begin:
+        # A gateway writes its rules first, and joins afterwards.
+        if may_begin := self._round.observe(observations).has_joined or self._config.role.relays:
             gc.freeze()
         gc.enable()
         return may_begin

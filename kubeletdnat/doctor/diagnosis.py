@@ -14,7 +14,7 @@ from kubeletdnat.doctor.subject import Question, Subject
 from kubeletdnat.errors import ApiError
 from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.plan import fixed
-from kubeletdnat.sync.kernel import open_kernel
+from kubeletdnat.sync.kernel import Kernel
 
 
 def diagnose(
@@ -29,7 +29,7 @@ def diagnose(
         return _cut_short(config, question, {"privileges": lacks})
     findings = {"privileges": ok("NET_ADMIN")}
     try:
-        kernel = open_kernel(config)
+        kernel = Kernel(config)
         try:
             snapshot = read_cluster()
         except ApiError as error:

@@ -15,7 +15,7 @@ from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.sync.inspection import inspect
-from kubeletdnat.sync.kernel import Drift, Kernel, open_kernel
+from kubeletdnat.sync.kernel import Drift, Kernel
 from kubeletdnat.wireguard import wg
 
 
@@ -92,7 +92,7 @@ class Inspection:
 
 def inspect_all(config: Config, snapshot: Snapshot) -> Inspection:
     """For `plan` and `status`, which say nothing unless all could be read."""
-    seen = Inspection(config, open_kernel(config), snapshot)
+    seen = Inspection(config, Kernel(config), snapshot)
     for failure in seen.status.failures.values():
         raise KernelError(failure)
     return seen

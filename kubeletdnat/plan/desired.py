@@ -70,7 +70,6 @@ class Desired(NamedTuple):
     problems: Mapping[str, tuple[Problem, ...]]  # of nodes and members, by name
     first_problems: Mapping[str, int]  # how many nodes have each reason first
     has_joined: bool  # false in a mesh, while the cluster does not know us
-    may_begin: bool  # a gateway writes its rules first, and joins afterwards
     replicas: Mapping[str, Member]  # by their name as a peer
     needs_agents: bool  # the nodes are reached by the mesh, and not by gateways
     has_gateway: bool  # we are a WireGuard gateway, or have one for whatever no node's agent takes

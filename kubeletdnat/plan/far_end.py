@@ -27,8 +27,8 @@ class FarEnd:
         self._doubts = Doubts(table.target_at)
         self._disagreements: dict[str, Disagreement | None] = {}  # by a gateway's settings
         self._minded: dict[str, str] = {}  # the settings of those two, by key, if they announce any
-        # While a gateway that we mind disagrees: its table, if we can compute that.
-        self._shadows: dict[Disagreement, TranslationTable | None] = {}
+        # For each gateway that we mind and that disagrees: its table, if we can compute that.
+        self.shadows: dict[Disagreement, TranslationTable | None] = {}
         self._has_listed = self._has_adopted = False
 
     def disagreement(self, settings: str) -> Disagreement | None:
@@ -50,7 +50,7 @@ class FarEnd:
         nodes = observations.of(Node)
         theirs = [
             (key.address, change)
-            for shadow in self._shadows.values()
+            for shadow in self.shadows.values()
             if shadow and nodes
             for key, change in shadow.apply(nodes, _NO_API)[0].items()
         ]
@@ -72,13 +72,8 @@ class FarEnd:
             return set(self._table.nodes)
         return {name for access in touched for name in self._table.claimants(access)}
 
-    @property
-    def disagreements(self) -> tuple[Disagreement, ...]:
-        """Those of the gateways that our packets may reach."""
-        return tuple(self._shadows)
-
     def objection(self, access: Address) -> Problem | None:
-        for disagreement, shadow in self._shadows.items():
+        for disagreement, shadow in self.shadows.items():
             if not shadow or shadow.translations.get(Destination(access)) != self._table.target_at(access):
                 detail = f"{access} may not lead to it, since {'; '.join(disagreement.differences)}"
                 return Problem(Reason.SETTINGS_DIFFER, detail)
@@ -105,12 +100,12 @@ class FarEnd:
         }
         if minded == self._minded:
             return False
-        self._minded, before = minded, self._shadows
-        self._shadows = {
+        self._minded, before = minded, self.shadows
+        self.shadows = {
             each: before[each] if each in before else self._shadow(each)
             for each in filter(None, map(self.disagreement, dict.fromkeys(minded.values())))
         }
-        return self._shadows != before
+        return self.shadows != before
 
     def _shadow(self, disagreement: Disagreement) -> TranslationTable | None:
         if not disagreement.config:

@@ -99,7 +99,7 @@ class Mesh:
         if not self._config.role.dials:
             return {}
         withheld = {name: self._withheld(name) for name in affected if name in self._table.nodes}
-        changes, also_affected = self._table.withhold(withheld, self._far_end.disagreements)
+        changes, also_affected = self._table.withhold(withheld, tuple(self._far_end.shadows))
         affected |= also_affected
         return changes
 

@@ -76,7 +76,6 @@ class Planner:
             problems=self._problems,
             first_problems=self._first_problems.copy(),
             has_joined=not mesh or mesh.has_joined,
-            may_begin=not mesh or mesh.has_joined or role.relays,
             replicas=mesh.replicas.copy() if mesh else {},
             needs_agents=bool(mesh and mesh.needs_agents),
             has_gateway=bool(mesh and (mesh.gateways.in_use or role.relays)),

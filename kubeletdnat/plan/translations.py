@@ -11,18 +11,11 @@ from chains.addresses import Address, Destination
 from chains.ruleset import REFUSED, Change, Changes, is_refusal, remap_address
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
+from kubeletdnat.plan import mapping
 from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
 from kubeletdnat.plan.disagreement import Disagreement
 from kubeletdnat.plan.frozen_map import FrozenMap
-from kubeletdnat.plan.mapping import (
-    NEEDED,
-    UNUSED,
-    Addressing,
-    addressing_of,
-    dialled,
-    natural_access_address,
-    translations_for,
-)
+from kubeletdnat.plan.mapping import NEEDED, UNUSED, Addressing
 from kubeletdnat.plan.pool import AccessPool
 from kubeletdnat.plan.problems import Problem, Reason
 
@@ -76,7 +69,7 @@ class TranslationTable:
             if entry := self.nodes.pop(name, None):
                 self._withdraw(entry, winners)
             if node:
-                self.nodes[name] = MappedNode(node, addressing_of(node, self._config))
+                self.nodes[name] = MappedNode(node, mapping.addressing_of(node, self._config))
         for family, pool in self._pools.items():
             affected |= pool.apply({name: self._request(name, family) for name in nodes})
         return self._reclaim(affected, winners), affected
@@ -223,13 +216,13 @@ class TranslationTable:
         if config.role.relays and config.on_clash == "report":
             # No standby may take an address that nobody is to use.
             for target in (each for each in addressing.targets if each.version not in ways):
-                yield Destination(natural_access_address(target, config)), None, UNUSED
-        yield from translations_for(entry.node.name, addressing, ways, config)
+                yield Destination(mapping.natural_access_address(target, config)), None, UNUSED
+        yield from mapping.translations_for(entry.node.name, addressing, ways, config)
         if config.refuses and addressing.port is not None and len(ways) < len(config.families):
             for family in (each for each in config.families if each not in ways):
                 # Only there are the extra ports bounded.
                 has_target = any(target.version == family for target in addressing.targets)
-                for key in dialled(addressing, family, config):
+                for key in mapping.dialled(addressing, family, config):
                     if (has_target or key.port == addressing.port) and not self._is_carried(key.address):
                         yield key, REFUSED[family], UNUSED
 

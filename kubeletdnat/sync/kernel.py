@@ -25,7 +25,6 @@ from kubeletdnat.sync.routes import Routes
 from kubeletdnat.sync.rules import Rules
 from kubeletdnat.wireguard.device import Device, ensure_key, find_key
 from kubeletdnat.wireguard.flows import GATEWAY_PACE, NODE_PACE, Flows
-from kubeletdnat.wireguard.keys import KeyPair
 from kubeletdnat.wireguard.peers import PeerDiff, Peers
 from kubeletdnat.wireguard.replays import Replays
 
@@ -66,25 +65,20 @@ class Drift(NamedTuple):
                 yield shared if node.translations or node.transit or node.peer else ""
 
 
-def open_kernel(config: Config, *, makes_key: bool = False) -> "Kernel":
-    """Changes nothing, unless it makes the mesh's key file."""
-    require_net_admin()
-    netlink = Netlink()
-    key = (ensure_key if makes_key else find_key)(config, netlink) if config.wireguard else None
-    return Kernel(config, netlink, key)
-
-
 class Kernel:
     """A step raises KernelError or OSError to be tried again."""
 
-    def __init__(self, config: Config, netlink: Netlink, key: KeyPair | None) -> None:
+    def __init__(self, config: Config, *, makes_key: bool = False) -> None:
+        """Changes nothing, unless it makes the mesh's key file."""
+        require_net_admin()
+        self._netlink = netlink = Netlink()
+        key = (ensure_key if makes_key else find_key)(config, netlink) if config.wireguard else None
         self._traces = routes.traces(netlink, config.access_networks + config.transit_networks)
         frame = replace(fixed.frame(config), traces=self._traces)
         self.choice = choice.choose(config.backend, choice.every_backend(frame, config.max_chain_rules))
         self.lock = WriterLock()
         self.public_key = key.public if key else None
         self.routes = Routes(config, netlink)
-        self._netlink = netlink
         self._rules, self._sweeper = Rules(self.choice), Sweeper(self._traces.networks)
         self._device = Device(config, netlink, key)
         self.peers = Peers(config, self._device)

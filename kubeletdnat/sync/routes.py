@@ -31,10 +31,8 @@ class Routes:
         return self.network
 
     def diff(self, desired: Desired) -> RouteDiff:
-        networks, nodes = (
-            RouteDiff.between(self._to_networks, desired.routing.routes),
-            self._node_diff(desired),
-        )
+        networks = RouteDiff.between(self._to_networks, desired.routing.routes)
+        nodes = self._node_diff(desired)
         return RouteDiff(networks.add + nodes.add, networks.delete + nodes.delete)
 
     def drop_stale(self, desired: Desired) -> Outcome:

@@ -15,7 +15,7 @@ from chains.conntrack import Conntrack, Suspects
 from kubeletdnat.cluster.node import Node, NodeAddress
 from kubeletdnat.config import Config
 from kubeletdnat.plan.observations import Observations
-from kubeletdnat.sync.kernel import open_kernel
+from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.round import Round
 from tests.integration.connects import begin_connect, who_answers
 from tests.lab import ACCESS_V4, KUBELET_PORT, link
@@ -158,7 +158,7 @@ def test_a_node_is_written_while_an_outages_dials_are_still_being_forgotten(topo
     addresses = [f"10.1.2.{number}" for number in range(1, 21)]
     with pod.enter():
         config = Config(access_networks=(ip_network(ACCESS_V4),), backend="nftables")
-        sync = Round(config, open_kernel(config))
+        sync = Round(config, Kernel(config))
 
         def one_round():
             time.sleep(min(5, max(0, sync.next_due() - time.monotonic())))
