@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from kubeletdnat.cluster import watch
-from kubeletdnat.cluster.api.failures import UNDECODABLE
-from kubeletdnat.cluster.member import KINDS, Gateway, Member, decode_member, leases
+from kubeletdnat.cluster.api.failures import Json, NotFoundError, decode_or
+from kubeletdnat.cluster.api.objects import Object
+from kubeletdnat.cluster.member import KINDS, Gateway, Lease, Member, decode_member, leases
 from kubeletdnat.errors import ApiError
 
 if TYPE_CHECKING:
@@ -31,30 +32,11 @@ _SPEC = {
     "matchConstraints": {"resourceRules": [_NOTHING | {"resources": ["nothing"]}]},
     "validations": [{"expression": "true"}],
 }
-_NOT_FOUND = 404
 
 
 class Board(NamedTuple):
     name: str
     members: Mapping[str, Member]
-
-
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str
-    namespace: str = ""
-    resource_version: str = ""
-    annotations: dict[str, str] | None = None
-
-
-class _Spec(msgspec.Struct, rename="camel"):
-    renew_time: str = ""
-
-
-class _Object(msgspec.Struct):
-    """A policy, or a Lease that is posted on it."""
-
-    metadata: _Metadata
-    spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 def resource(namespace: str, label: str) -> watch.Resource[Board]:
@@ -65,24 +47,16 @@ def resource(namespace: str, label: str) -> watch.Resource[Board]:
     )
 
 
-def decode_board(raw: bytes | msgspec.Raw, namespace: str, kind: type[Member]) -> tuple[str, Board]:
-    """Raises ValueError if it is no object at all. An annotation that is no Lease is passed over."""
-    try:
-        metadata = msgspec.json.decode(raw, type=_Object).metadata
-    except UNDECODABLE as error:
-        raise ValueError(f"not a policy: {error}") from None
-    members = {}
-    for key, text in (metadata.annotations or {}).items():
-        with contextlib.suppress(ValueError, *UNDECODABLE):
-            lease = msgspec.json.decode(text, type=_Object)
-            if (key, namespace) == (_PREFIX + lease.metadata.name, lease.metadata.namespace):
-                # It cannot say how old it is, or a newcomer could outrank the others.
-                members[lease.metadata.name] = msgspec.structs.replace(
-                    decode_member(text.encode(), kind)[1],
-                    created="",
-                    version="",
-                    posted=lease.spec.renew_time[:40] or "once",
-                )
+def decode_board(raw: Json, namespace: str, kind: type[Member]) -> tuple[str, Board]:
+    """An annotation that is no Lease is passed over."""
+    metadata, members = decode_or(Object(), raw).metadata, {}
+    for key, text in metadata.annotations.items():
+        lease = decode_or(Lease(), text)
+        if (key, namespace) == (_PREFIX + lease.metadata.name, lease.metadata.namespace):
+            _, member = decode_member(text, kind)
+            posted = lease.spec.renew_time[:40] if lease.spec and lease.spec.renew_time else "once"
+            # It cannot say how old it is, or a newcomer could outrank the others.
+            members[member.name] = msgspec.structs.replace(member, created="", version="", posted=posted)
     return metadata.resource_version, Board(metadata.name, members)
 
 
@@ -117,9 +91,7 @@ def post(client: Client, label: str, name: str, lease: object, instead_of: Itera
     notes = {**dict.fromkeys(instead_of), name: msgspec.json.encode(lease).decode()}
     try:
         _annotate(client, label, notes)
-    except ApiError as error:
-        if error.status != _NOT_FOUND:
-            raise
+    except NotFoundError:
         _make(client, label)
         _annotate(client, label, notes)
 
@@ -128,24 +100,18 @@ def rehearse(client: Client, label: str) -> None:
     """Raises ApiError if `post` would. Nothing is stored."""
     try:
         _annotate(client, label, {}, dryRun="All")
-    except ApiError as error:
-        if error.status != _NOT_FOUND:
-            raise
+    except NotFoundError:
         _make(client, label, dryRun="All")
 
 
 def take_down(client: Client, label: str, name: str) -> None:
-    try:
+    with contextlib.suppress(NotFoundError):
         _annotate(client, label, {name: None})
-    except ApiError as error:
-        if error.status != _NOT_FOUND:
-            raise
 
 
 def _annotate(client: Client, label: str, notes: Mapping[str, str | None], **query: str) -> None:
     body = {"metadata": {"annotations": {_PREFIX + name: text for name, text in notes.items()}}}
-    path = f"{POLICIES}/{NAMES[KINDS[label]]}"
-    client.call("PATCH", path, query=query, body=body, content_type="application/merge-patch+json")
+    client.call("PATCH", f"{POLICIES}/{NAMES[KINDS[label]]}", query=query, body=body)
 
 
 def _make(client: Client, label: str, **query: str) -> None:

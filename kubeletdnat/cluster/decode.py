@@ -6,7 +6,7 @@ the object without building it. Every field may be null, which Go reads as the z
 
 import msgspec
 
-from kubeletdnat.cluster.api.failures import UNDECODABLE
+from kubeletdnat.cluster.api.failures import UNDECODABLE, Json, decode_or
 from kubeletdnat.cluster.node import (
     ENDPOINT_ANNOTATION,
     KEY_ANNOTATION,
@@ -16,9 +16,6 @@ from kubeletdnat.cluster.node import (
     Node,
     NodeAddress,
 )
-
-Json = bytes | msgspec.Raw | memoryview
-
 
 # Looking a type up here also gives every Node the same string object for it.
 _ADDRESS_TYPES: dict[str | None, str] = {"InternalIP": "InternalIP", "ExternalIP": "ExternalIP"}
@@ -35,7 +32,7 @@ class _Annotations(_Wire, frozen=True):
 
 
 class _Metadata(_Wire, frozen=True):
-    name: str
+    name: str = ""
     resource_version: str | None = None
     creation_timestamp: str | None = None
     annotations: _Annotations | None = None
@@ -83,15 +80,13 @@ _NO_SPEC, _NO_STATUS = _Spec(), _Status()
 def decode_node(raw: Json) -> tuple[str, Node]:
     """The object's resourceVersion and its Node.
 
-    A field of the wrong type gives a Node with a `defect`. Only an object with no name raises ValueError.
+    A field of the wrong type gives a Node with a `defect`. What is no object gives one with no name.
     """
     try:
         wire = _decode(raw)
     except UNDECODABLE as error:
         return _salvage(raw, error)
     metadata, spec, status = wire.metadata, wire.spec or _NO_SPEC, wire.status or _NO_STATUS
-    if not metadata.name:
-        raise ValueError("the object has no metadata.name")
     addresses = [
         NodeAddress(_ADDRESS_TYPES[entry.type], entry.address or "")
         for entry in status.addresses or ()
@@ -125,30 +120,18 @@ def _announcement(found: _Annotations | None) -> Announcement:
 class _Identity(_Wire, frozen=True):
     """Left undecoded, so that one bad field does not cost us the others."""
 
-    name: msgspec.Raw
+    name: msgspec.Raw = msgspec.Raw()
     resource_version: msgspec.Raw = msgspec.Raw()
     creation_timestamp: msgspec.Raw = msgspec.Raw()
 
 
 class _Damaged(_Wire, frozen=True):
-    metadata: _Identity
+    metadata: _Identity = _Identity()
 
 
 def _salvage(raw: Json, error: Exception) -> tuple[str, Node]:
-    try:
-        identity = msgspec.json.decode(raw, type=_Damaged).metadata
-    except UNDECODABLE:
-        identity = _Identity(msgspec.Raw())
-    name = _text(identity.name)
-    if not name:
-        raise ValueError("the object has no metadata.name") from None
+    identity = decode_or(_Damaged(), raw).metadata
+    name, version, created = (decode_or("", field) for field in msgspec.structs.astuple(identity))
     # msgspec's message gives the two types and the field's path, never the value.
     defect = str(error) if isinstance(error, msgspec.DecodeError) else "a field is not UTF-8 text"
-    return _text(identity.resource_version), Node(name, _text(identity.creation_timestamp), defect=defect)
-
-
-def _text(raw: msgspec.Raw) -> str:
-    try:
-        return msgspec.json.decode(raw, type=str)
-    except UNDECODABLE:
-        return ""
+    return version, Node(name, created, defect=defect)

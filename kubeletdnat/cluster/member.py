@@ -4,14 +4,9 @@ from functools import partial
 
 import msgspec
 
-from kubeletdnat.cluster.api.failures import UNDECODABLE
-from kubeletdnat.cluster.node import (
-    ENDPOINT_ANNOTATION,
-    KEY_ANNOTATION,
-    PORT_ANNOTATION,
-    SILENT,
-    Announcement,
-)
+from kubeletdnat.cluster.api.failures import Json, decode_or
+from kubeletdnat.cluster.api.objects import Object
+from kubeletdnat.cluster.node import SILENT, Announcement
 from kubeletdnat.cluster.watch import Resource
 
 # These names are a stored format.
@@ -91,20 +86,13 @@ class Gateway(Member, frozen=True):
 KINDS = {"kubeletdnat.io/member": Member, "kubeletdnat.io/gateway": Gateway}
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str
-    resource_version: str = ""
-    creation_timestamp: str | None = None
-    annotations: dict[str, str] | None = None
-
-
 class _Spec(msgspec.Struct, rename="camel"):
     lease_duration_seconds: int | None = None
     holder_identity: str | None = None
+    renew_time: str | None = None
 
 
-class _Lease(msgspec.Struct):
-    metadata: _Metadata
+class Lease(Object):
     spec: _Spec | None = None
 
 
@@ -113,20 +101,15 @@ def leases(namespace: str, label: str) -> Resource[Member]:
     return Resource("leases", path, partial(decode_member, kind=KINDS[label]), label)
 
 
-def decode_member(raw: bytes | memoryview | msgspec.Raw, kind: type[Member] = Member) -> tuple[str, Member]:
-    """A Lease's resource version and its member. Raises ValueError if it is not a Lease."""
-    try:
-        lease = msgspec.json.decode(raw, type=_Lease)
-    except UNDECODABLE as error:
-        raise ValueError(f"not a Lease: {error}") from None
-    metadata, notes, spec = lease.metadata, lease.metadata.annotations or {}, lease.spec or _Spec()
+def decode_member(raw: Json, kind: type[Member] = Member) -> tuple[str, Member]:
+    """A Lease's resource version and its member, which has no name if it is not a Lease."""
+    lease = decode_or(Lease(), raw)
+    metadata, notes, spec = lease.metadata, lease.metadata.annotations, lease.spec or _Spec()
     failovers = notes.get(FAILOVERS_ANNOTATION, "")[:9]
     return metadata.resource_version, kind(
         name=metadata.name,
         created=metadata.creation_timestamp or "",
-        announcement=Announcement(
-            *(notes.get(name, "") for name in (KEY_ANNOTATION, ENDPOINT_ANNOTATION, PORT_ANNOTATION))
-        ),
+        announcement=msgspec.convert(notes, Announcement),
         addresses=tuple(filter(None, notes.get(ADDRESSES_ANNOTATION, "").split(",", _MOST_ADDRESSES - 1))),
         ttl=min(max(spec.lease_duration_seconds or 0, 0), _LONGEST_TTL),
         version=metadata.resource_version,

@@ -20,6 +20,10 @@ class Announcement(msgspec.Struct, frozen=True, gc=False):
     endpoint: str = msgspec.field(default="", name=ENDPOINT_ANNOTATION)
     port: str = msgspec.field(default="", name=PORT_ANNOTATION)
 
+    def annotations(self) -> dict[str, str | None]:
+        """None stands for no annotation, as in a merge patch."""
+        return {name: value or None for name, value in msgspec.to_builtins(self).items()}
+
 
 SILENT = Announcement()
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import msgspec
 
 from chains.addresses import Destination, Network, parse_address
-from kubeletdnat.cluster.api.failures import UNDECODABLE, GarbledError, one_line
+from kubeletdnat.cluster.api.failures import NotFoundError, decode_answer, one_line
+from kubeletdnat.cluster.api.objects import Object, Page
 from kubeletdnat.cluster.api.request import Request
 from kubeletdnat.cluster.webhooks import ClientConfig, Labels, ServiceReference, Webhook
 from kubeletdnat.errors import ApiError
@@ -79,19 +80,8 @@ class TooManyError(ApiError):
     """More time would not help."""
 
 
-class _Metadata(msgspec.Struct):
-    name: str = ""
-    next_page: str = msgspec.field(default="", name="continue")
-    labels: dict[str, str] = {}
-
-
-class _Object(msgspec.Struct):
-    metadata: _Metadata
-
-
-class _Page(msgspec.Struct, Generic[T]):
-    metadata: _Metadata
-    items: list[T] | None
+class _WithSpec(msgspec.Struct, Generic[T]):
+    spec: T
 
 
 class _Conversion(msgspec.Struct):
@@ -102,10 +92,9 @@ class _UserSpec(ClientConfig):
     conversion: _Conversion | None = None
 
 
-class _User(msgspec.Struct):
+class _User(Object):
     """An object of any of the `KINDS`."""
 
-    metadata: _Metadata
     webhooks: list[Webhook] | None = None
     spec: _UserSpec = msgspec.field(default_factory=_UserSpec)
 
@@ -122,10 +111,6 @@ class _ServiceSpec(msgspec.Struct, rename="camel"):
     ports: list[_Port] = []
     cluster_ips: list[str] = msgspec.field(default=[], name="clusterIPs")
     ip_families: list[str] = []
-
-
-class _Service(msgspec.Struct):
-    spec: _ServiceSpec
 
 
 class _Conditions(msgspec.Struct):
@@ -146,10 +131,6 @@ class _Ranges(msgspec.Struct):
     cidrs: list[str] = []
 
 
-class _ServiceCidr(msgspec.Struct):
-    spec: _Ranges
-
-
 class Reader:
     """One look at the cluster. Nothing is asked twice, and `unread` says what could not be had."""
 
@@ -167,7 +148,7 @@ class Reader:
         found: list[Use] = []
         webhooks: list[Webhook] = []
         try:
-            for user in self._list(kind.path, _Page[_User], self._list_deadline, limit=kind.page_size):
+            for user in self._list(kind.path, Page[_User], self._list_deadline, limit=kind.page_size):
                 found += _uses_in(user, kind)
                 webhooks += user.webhooks or ()
             self.webhooks[kind] = webhooks
@@ -195,10 +176,10 @@ class Reader:
             return Service(reference, fault="is not a valid name")
         request = Request("GET", f"/api/v1/namespaces/{reference.namespace}/services/{reference.name}")
         try:
-            spec = self._fetch(request, _Service, self._deadline).spec
+            spec = self._fetch(request, _WithSpec[_ServiceSpec], self._deadline).spec
+        except NotFoundError:
+            return Service(reference, fault="does not exist")
         except ApiError as error:
-            if error.status == 404:
-                return Service(reference, fault="does not exist")
             self.unread.append(error)
             return None
         if spec.type == "ExternalName":
@@ -225,7 +206,7 @@ class Reader:
     def _labels(self, path: str, implied: dict[str, str]) -> Labels:
         """They only turn "may" into yes or no, so a refusal is no failure."""
         try:
-            found = self._fetch(Request("GET", path), _Object, time.monotonic() + self._patience)
+            found = self._fetch(Request("GET", path), Object, time.monotonic() + self._patience)
         except ApiError:
             return Labels(implied, is_complete=False)
         return Labels(found.metadata.labels)
@@ -234,7 +215,7 @@ class Reader:
         """Only for a hint, so a refusal or an older server is no failure."""
         path, deadline = "/apis/networking.k8s.io/v1/servicecidrs", time.monotonic() + self._patience
         try:
-            ranges = self._list(path, _Page[_ServiceCidr], deadline, limit=100)
+            ranges = self._list(path, Page[_WithSpec[_Ranges]], deadline, limit=100)
             return [ip_network(text) for each in ranges for text in each.spec.cidrs]
         except (ApiError, ValueError):
             return []
@@ -244,7 +225,7 @@ class Reader:
         selector = f"kubernetes.io/service-name={reference.name}"
         found: set[Destination] = set()
         try:
-            for piece in self._list(path, _Page[_Slice], self._deadline, limit=20, labelSelector=selector):
+            for piece in self._list(path, Page[_Slice], self._deadline, limit=20, labelSelector=selector):
                 ready = (each for each in piece.endpoints or () if each.conditions.ready is not False)
                 ports = [port for port in piece.ports or () if port.name in port_names]
                 found.update(_destinations((text for each in ready for text in each.addresses[:1]), ports))
@@ -253,7 +234,7 @@ class Reader:
             return None
         return tuple(sorted(found, key=Destination.sort_key))
 
-    def _list(self, path: str, page_type: type[_Page[T]], deadline: float, **query: str | int) -> Iterator[T]:
+    def _list(self, path: str, page_type: type[Page[T]], deadline: float, **query: str | int) -> Iterator[T]:
         while True:  # until the deadline at the latest
             page = self._fetch(Request("GET", path, query), page_type, deadline)
             yield from page.items or ()
@@ -268,10 +249,7 @@ class Reader:
             if not error.status:  # the next request needs a new connection
                 self._session.close()
             raise
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except UNDECODABLE as error:
-            raise GarbledError(f"cannot {request.action}: {one_line(str(error))}") from None
+        return decode_answer(body, kind, f"cannot {request.action}")
 
 
 def reference_to(service: ServiceReference) -> Reference:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from kubeletdnat.cluster.api.failures import UNDECODABLE, GarbledError, one_line
+from kubeletdnat.cluster.api.failures import GarbledError, decode_answer
 
 # etcd holds objects of up to 1.5 MiB, and JSON's escapes can make one six times as long.
 MAX_LINE = 16 << 20
@@ -14,9 +14,6 @@ MAX_LINE = 16 << 20
 class Event(msgspec.Struct, gc=False):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
-
-
-_decode_event = msgspec.json.Decoder(Event).decode
 
 
 class EventParser:
@@ -38,11 +35,8 @@ class EventParser:
             self._extend(data[start:end])
             line, self._begun = self._begun, bytearray()
             start = end + 1
-            try:
-                if line and not line.isspace():
-                    yield _decode_event(line)
-            except UNDECODABLE as error:
-                raise GarbledError(f"a line of the watch is not an event: {one_line(str(error))}") from None
+            if line and not line.isspace():
+                yield decode_answer(line, Event, "a line of the watch is not an event")
         self._extend(data[start:])
 
     def _extend(self, part: bytes) -> None:

@@ -14,15 +14,15 @@ import msgspec
 
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.failures import (
-    UNDECODABLE,
     GarbledError,
     OverdueError,
     StaleVersionError,
     UnreachableError,
+    decode_answer,
     may_pass,
-    one_line,
     refusal,
 )
+from kubeletdnat.cluster.api.objects import Metadata, Page
 from kubeletdnat.cluster.api.request import Request
 from kubeletdnat.cluster.decode import decode_node
 from kubeletdnat.cluster.node import Node
@@ -59,7 +59,7 @@ Progress = Callable[[int, int | None], None]  # how many have come, and of how m
 class Resource(Generic[T]):
     plural: str
     path: str
-    decode: Callable[[msgspec.Raw], tuple[str, T]]  # the resource version and the value, or ValueError
+    decode: Callable[[msgspec.Raw], tuple[str, T]]  # the resource version, and a value that may lack a name
     selector: str = ""
     name: str = ""  # of the one object to follow, so that a role need name no other
     is_optional: bool = False
@@ -76,20 +76,6 @@ class Resource(Generic[T]):
 
 def nodes(selector: str = "") -> Resource[Node]:
     return Resource("nodes", "/api/v1/nodes", decode_node, selector)
-
-
-class _Metadata(msgspec.Struct, rename="camel"):
-    resource_version: str = ""
-    next_page: str | None = msgspec.field(default=None, name="continue")
-    remaining_item_count: int | None = None
-
-
-class _Versioned(msgspec.Struct):
-    metadata: _Metadata
-
-
-class _Page(_Versioned):
-    items: list[msgspec.Raw] | None  # required, so that no other object is read as an empty list
 
 
 def list_all(
@@ -144,22 +130,16 @@ def _list(
     raise GarbledError(f"cannot list {resource.plural}: the pages do not end")
 
 
-def _read_page(body: bytearray, resource: Resource[T], found: dict[str, T]) -> _Metadata:
+def _read_page(body: bytearray, resource: Resource[T], found: dict[str, T]) -> Metadata:
     """Add a page's items to `found`. Nothing that is kept refers to `body`."""
-    try:
-        page = msgspec.json.decode(body, type=_Page)
-    except UNDECODABLE as error:
-        cause = one_line(str(error))
-        raise GarbledError(f"cannot list {resource.plural}: the answer is not a list: {cause}") from None
+    page = decode_answer(body, Page[msgspec.Raw], f"cannot list {resource.plural}: the answer is not a list")
     if not page.metadata.resource_version:
         raise GarbledError(f"cannot list {resource.plural}: the answer has no resource version")
-    for item in page.items or ():
-        try:
-            _, value = resource.decode(item)
-        except ValueError:
-            log.debug("passed over an object without a name", extra={"fields": {"resource": resource.plural}})
-        else:
+    for _, value in map(resource.decode, page.items or ()):
+        if value.name:
             found[value.name] = value
+        else:
+            log.debug("passed over an object without a name", extra={"fields": {"resource": resource.plural}})
     return page.metadata
 
 
@@ -363,12 +343,9 @@ class Watch(Generic[T]):
         """Add an event's effect, if it has any, to `changes`. Returns its resource version."""
         if event.type == "ERROR":
             raise refusal(f"watch {self._resource.plural}", bytes(event.object))
-        if event.type == "BOOKMARK":
-            return _version_of(event.object)
-        try:
-            version, value = self._resource.decode(event.object)
-        except ValueError:  # without a name it stands for nothing that we know
-            return _version_of(event.object)
+        version, value = self._resource.decode(event.object)
+        if event.type == "BOOKMARK" or not value.name:  # it stands for nothing that we know
+            return version
         if event.type == "DELETED":
             if self._known.pop(value.name, None) is not None:
                 changes[value.name] = None
@@ -398,10 +375,3 @@ def _loses_our_place(error: ApiError) -> bool:
 def _is_refusal(error: ApiError) -> bool:
     """429 is left out: a list is the last thing that a busy server needs."""
     return error.status not in (None, 429)
-
-
-def _version_of(raw: msgspec.Raw) -> str:
-    try:
-        return msgspec.json.decode(raw, type=_Versioned).metadata.resource_version
-    except UNDECODABLE:
-        return ""

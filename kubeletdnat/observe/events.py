@@ -11,7 +11,7 @@ import msgspec
 
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
-from kubeletdnat.cluster.api.failures import UNDECODABLE
+from kubeletdnat.cluster.api.failures import UNDECODABLE, NotFoundError
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.observe.health import Pulse
@@ -29,7 +29,7 @@ _BURST, _INTERVAL = 4, 60.0
 _REMINDER = 1800.0
 # The replicas all see the same problem, within about this time.
 _SAME_OCCURRENCE = 30.0
-_NOT_FOUND, _CONFLICT = 404, 409
+_CONFLICT = 409
 
 
 class Namespace(NamedTuple):
@@ -145,7 +145,7 @@ def _record(client: Client, component: str, about: About, problem: Trouble | Non
             client.call("POST", _EVENTS, body=news | event)
         elif old.message != news["message"] or not _is_recent(old, now):
             patch = {**news, "count": old.count + 1, "metadata": msgspec.to_builtins(old.metadata)}
-            client.call("PATCH", f"{_EVENTS}/{name}", body=patch, content_type="application/merge-patch+json")
+            client.call("PATCH", f"{_EVENTS}/{name}", body=patch)
     except ApiError as error:
         if error.status != _CONFLICT:  # with another replica, which has said the same
             raise
@@ -156,10 +156,8 @@ def _get(client: Client, name: str) -> _Event | None:
         return msgspec.json.decode(client.call("GET", f"{_EVENTS}/{name}"), type=_Event)
     except UNDECODABLE:
         raise ApiError("cannot get events: the answer is not an Event") from None
-    except ApiError as error:
-        if error.status == _NOT_FOUND:
-            return None
-        raise
+    except NotFoundError:
+        return None
 
 
 def _reason(trouble: Trouble | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import socket
 from collections.abc import Collection
@@ -9,18 +10,16 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from chains.addresses import Address, Destination, parse_address, split_host_port
+from kubeletdnat.cluster.api.failures import NotFoundError
 from kubeletdnat.cluster.member import Member, Report
-from kubeletdnat.cluster.node import Announcement, Node
+from kubeletdnat.cluster.node import SILENT, Announcement, Node
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.host.netlink import Netlink
-from kubeletdnat.wireguard.lease import OwnLease, annotations_of
+from kubeletdnat.wireguard.lease import OwnLease
 
 if TYPE_CHECKING:
     from kubeletdnat.cluster.api.client import Client
-
-_MERGE_PATCH = "application/merge-patch+json"
-_NOT_FOUND = 404
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +44,9 @@ class Announcer:
         return refusal
 
     def annotate(self, node: Node) -> None:
-        patch = partial(self._client.call, "PATCH", f"/api/v1/nodes/{node.name}", content_type=_MERGE_PATCH)
+        patch = partial(self._client.call, "PATCH", f"/api/v1/nodes/{node.name}")
         if node.announcement != (announcement := self._announcement()):
-            patch(body={"metadata": {"annotations": annotations_of(announcement)}})
+            patch(body={"metadata": {"annotations": announcement.annotations()}})
             log.info(
                 "announced on our Node", extra={"fields": {"node": node.name, "endpoint": self._endpoint}}
             )
@@ -87,12 +86,9 @@ class Announcer:
 
 def withdraw(client: Client, node_name: str) -> None:
     """While a Node announces an agent, replicas send its traffic there, and not to a gateway."""
-    body = {"metadata": {"annotations": dict.fromkeys(annotations_of(Announcement("", "", "")))}}
-    try:
-        client.call("PATCH", f"/api/v1/nodes/{node_name}", body=body, content_type=_MERGE_PATCH)
-    except ApiError as error:
-        if error.status != _NOT_FOUND:
-            raise
+    body = {"metadata": {"annotations": SILENT.annotations()}}
+    with contextlib.suppress(NotFoundError):
+        client.call("PATCH", f"/api/v1/nodes/{node_name}", body=body)
 
 
 def _resolve(host: str) -> Address | None:

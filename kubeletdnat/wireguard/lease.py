@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from kubeletdnat.cluster import board, watch
-from kubeletdnat.cluster.api.failures import UNDECODABLE, ConflictError
+from kubeletdnat.cluster.api.failures import ConflictError, decode_or
+from kubeletdnat.cluster.api.objects import Object
 from kubeletdnat.cluster.member import (
     ADDRESSES_ANNOTATION,
     KINDS,
@@ -27,13 +28,7 @@ from kubeletdnat.cluster.member import (
     decode_member,
     leases,
 )
-from kubeletdnat.cluster.node import (
-    ENDPOINT_ANNOTATION,
-    KEY_ANNOTATION,
-    PORT_ANNOTATION,
-    SILENT,
-    Announcement,
-)
+from kubeletdnat.cluster.node import SILENT, Announcement
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError
 
@@ -214,7 +209,7 @@ class OwnLease:
         return "kubeletdnat-" + first.exploded.replace(".", "-").replace(":", "-")
 
     def _lease(self, offset: int, announcement: Announcement, report: Report) -> dict[str, Any]:
-        notes = annotations_of(announcement) | report.annotations()
+        notes = announcement.annotations() | report.annotations()
         notes[ADDRESSES_ANNOTATION] = ",".join(self._addresses(offset))
         notes[SETTINGS_ANNOTATION] = self._config.shared_settings
         return {
@@ -232,14 +227,6 @@ class OwnLease:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
-
-
-def annotations_of(announcement: Announcement) -> dict[str, str | None]:
-    return {
-        KEY_ANNOTATION: announcement.key,
-        ENDPOINT_ANNOTATION: announcement.endpoint or None,
-        PORT_ANNOTATION: announcement.port,
-    }
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
@@ -268,25 +255,7 @@ def _failure_of(write: Future[None], patience: float) -> ApiError | None:
     return None
 
 
-class _Metadata(msgspec.Struct):
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
-
-
-class _Stored(msgspec.Struct):
-    metadata: _Metadata
-
-
 def _require_all_of(stored: bytes, lease: dict[str, Any]) -> None:
-    if not _has_all_of(stored, lease):
+    sent, kept = lease["metadata"], decode_or(Object(), stored).metadata
+    if sent["labels"].items() - kept.labels.items() or sent["annotations"].items() - kept.annotations.items():
         raise ApiError("admission has changed the labels or annotations of our Lease")
-
-
-def _has_all_of(stored: bytes, lease: dict[str, Any]) -> bool:
-    try:
-        found = msgspec.json.decode(stored, type=_Stored).metadata
-    except UNDECODABLE:
-        return False
-    return all(
-        lease["metadata"][part].items() <= getattr(found, part).items() for part in ("labels", "annotations")
-    )

@@ -108,9 +108,8 @@ def test_an_address_that_is_not_utf8_is_a_defect():
     [b"", b"null", b"[]", b"{}", b'{"metadata": {}}', b'{"metadata": {"name": "a"']
     + [node_with(("metadata", "name"), name) for name in ("", None, 5, {})],
 )
-def test_an_object_with_no_name_raises(raw):
-    with pytest.raises(ValueError, match=r"no metadata\.name"):
-        decode_node(raw)
+def test_an_object_with_no_name_gives_a_node_with_none(raw):
+    assert decode_node(raw)[1].name == ""
 
 
 json_values = st.recursive(

@@ -14,7 +14,7 @@ from kubeletdnat.cluster.api.detour import QUESTION, Detour
 from kubeletdnat.cluster.api.failures import TrustError
 from kubeletdnat.cluster.api.kubeconfig import RestConfig, Source
 from kubeletdnat.cluster.api.proxy import host_and_port, without_userinfo
-from kubeletdnat.cluster.api.request import JSON, Request
+from kubeletdnat.cluster.api.request import Request
 from kubeletdnat.cluster.api.resolver import Resolver
 from kubeletdnat.errors import ApiError, FailureLog, InputError
 
@@ -58,7 +58,7 @@ class Client:
         *,
         query: Mapping[str, str | int] | None = None,
         body: object = None,
-        content_type: str = JSON,
+        content_type: str = "",
         timeout: float = CALL_TIMEOUT,
     ) -> bytes:
         """Make one request, once. `body` is a value to send as JSON."""

@@ -31,9 +31,10 @@ from kubeletdnat.cluster.api.failures import (
 )
 from kubeletdnat.cluster.api.kubeconfig import RestConfig
 from kubeletdnat.cluster.api.proxy import without_userinfo
-from kubeletdnat.cluster.api.request import JSON, Request
+from kubeletdnat.cluster.api.request import Request
 from kubeletdnat.errors import ApiError
 
+_JSON, _MERGE = "application/json", "application/merge-patch+json"
 MAX_BODY = 256 << 20
 _MAX_ERROR_BODY = 1 << 20
 _READ_SIZE = 1 << 16
@@ -126,7 +127,7 @@ class Connection:
             raise TimeoutError
         headers = self._headers.copy()
         if request.body is not None:
-            headers["Content-Type"] = request.content_type
+            headers["Content-Type"] = request.content_type or (_MERGE if request.method == "PATCH" else _JSON)
         response: urllib3.BaseHTTPResponse = self._rest.request(
             request.method,
             self._server + request.target,
@@ -204,7 +205,7 @@ def _configuration(config: RestConfig) -> Configuration:
 
 
 def _headers(config: RestConfig) -> urllib3.HTTPHeaderDict:
-    headers = urllib3.HTTPHeaderDict({"Accept": JSON, "User-Agent": f"kubeletdnat/{__version__}"})
+    headers = urllib3.HTTPHeaderDict({"Accept": _JSON, "User-Agent": f"kubeletdnat/{__version__}"})
     credential = config.credential
     if credential.token:
         headers["Authorization"] = f"Bearer {credential.token}"

@@ -12,7 +12,7 @@ from urllib.parse import SplitResult
 import msgspec
 
 from chains.addresses import split_host_port
-from kubeletdnat.cluster.api.failures import UNDECODABLE
+from kubeletdnat.cluster.api.failures import decode_or
 from kubeletdnat.cluster.api.kubeconfig import RestConfig
 from kubeletdnat.cluster.api.request import Request
 
@@ -43,10 +43,7 @@ class Detour:
 
     def learn(self, answer: bytes | bytearray) -> None:
         self._asked_at = time.monotonic()
-        try:
-            addresses = msgspec.json.decode(answer, type=_Versions).addresses
-        except UNDECODABLE:
-            return
+        addresses = decode_or(_Versions([]), answer).addresses
         if addresses and split_host_port(addresses[0].server_address):
             self._server = SplitResult("https", addresses[0].server_address, "", "", "")
 

@@ -3,10 +3,14 @@
 import re
 import time
 from email.utils import mktime_tz, parsedate_tz
+from typing import TypeVar
 
 import msgspec
 
 from kubeletdnat.errors import ApiError
+
+T = TypeVar("T")
+Json = bytes | bytearray | memoryview | msgspec.Raw | str
 
 # What msgspec raises for bad input: the second for a string that is not UTF-8, the third for deep nesting.
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -35,6 +39,10 @@ class StaleVersionError(ApiError):
     """The server cannot go on from our resource version or continue token."""
 
 
+class NotFoundError(ApiError):
+    """There is no such object."""
+
+
 class ConflictError(ApiError):
     """Another write to the object came first. A webhook's refusal is none, whatever code it chooses."""
 
@@ -44,6 +52,21 @@ def may_pass(error: ApiError) -> bool:
     if isinstance(error, TrustError):
         return False
     return error.status is None or error.status in (408, 410, 429) or error.status >= 500
+
+
+def decode_answer(raw: Json, kind: type[T], complaint: str) -> T:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except UNDECODABLE as error:
+        raise GarbledError(f"{complaint}: {one_line(str(error))}") from None
+
+
+def decode_or(default: T, raw: Json) -> T:
+    """As a value of the default's type, if it is one."""
+    try:
+        return msgspec.json.decode(raw, type=type(default))
+    except UNDECODABLE:
+        return default
 
 
 class _Cause(msgspec.Struct):
@@ -63,10 +86,7 @@ class _Status(msgspec.Struct):
 
 def refusal(action: str, body: bytes, code: int | None = None, retry_after: str = "") -> ApiError:
     """The error for a Status, which came as an HTTP response with `code`, or else as an ERROR event."""
-    try:
-        status = msgspec.json.decode(body, type=_Status)
-    except UNDECODABLE:
-        status = _Status()  # such as a load balancer's page of HTML
+    status = decode_or(_Status(), body)  # a load balancer may send a page of HTML
     code = code or status.code
     if not code:
         return GarbledError(f"cannot {action}: the server reported an error without a code")
@@ -84,6 +104,8 @@ def refusal(action: str, body: bytes, code: int | None = None, retry_after: str 
         kind = StaleVersionError
     elif code == 409 and not _BY_ADMISSION.search(status.message):
         kind = ConflictError
+    elif code == 404:
+        kind = NotFoundError
     pause = _seconds(retry_after) or details.retry_after_seconds
     return kind(message, status=code, retry_after=pause, action=action)
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
-JSON = "application/json"
 _VERBS = {"POST": "create", "PUT": "update"}  # the other methods are their own verbs
 
 
@@ -14,7 +13,7 @@ class Request:
     path: str
     query: Mapping[str, str | int] = field(default_factory=dict)
     body: object = None  # sent as JSON
-    content_type: str = JSON
+    content_type: str = ""  # if it is not plain JSON, or for a PATCH a merge patch
 
     @property
     def target(self) -> str:

@@ -128,10 +128,9 @@ def _labels(metadata: _Metadata) -> dict[str, str]:
 
 
 def _node(raw: Raw) -> Node:
-    try:
-        _, node = decode_node(raw)
-    except ValueError:
-        raise InputError("the Node has no metadata.name") from None
+    _, node = decode_node(raw)
+    if not node.name:
+        raise InputError("the Node has no metadata.name")
     if node.defect or not node.ready:
         with suppress(msgspec.DecodeError):
             _, node = decode_node(_as_the_api_spells(raw))
