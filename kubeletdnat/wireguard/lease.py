@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import math
 import socket
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from kubeletdnat.cluster import board, watch
+from kubeletdnat.cluster.api.background import in_background
 from kubeletdnat.cluster.api.failures import ConflictError, decode_or
 from kubeletdnat.cluster.api.objects import Object
 from kubeletdnat.cluster.member import (
@@ -35,8 +37,6 @@ from kubeletdnat.errors import ApiError
 if TYPE_CHECKING:
     from kubeletdnat.cluster.api.client import Client
 
-T = TypeVar("T")
-
 # After this long we post on the board. The write goes on for as long as the API server lets it.
 _PATIENCE, _LONGEST_WRITE = 1.0, 35.0
 _MOST_OFFSETS_TRIED = 1024
@@ -46,7 +46,7 @@ _MOST_POSTED = 48
 log = logging.getLogger(__name__)
 
 
-class _TakenError(ApiError):
+class _TakenError(Exception):
     """Another member was quicker to this name."""
 
 
@@ -95,16 +95,8 @@ class OwnLease:
         offset = next(iter(self._offsets(holders)), 1)
         held = holders.get(self._name(offset))
         lease = self._lease(offset, held.announcement if held else Announcement(self._key), Report())
-        call = partial(self._client.call, query={"dryRun": "All"}, body=lease, timeout=timeout)
-        try:
-            if held:
-                lease["metadata"]["resourceVersion"] = held.version
-            stored = (
-                call("PUT", f"{self._leases.path}/{held.name}") if held else call("POST", self._leases.path)
-            )
-        except ConflictError:  # with a real write, which has passed
-            return
-        _require_all_of(stored, lease)
+        with contextlib.suppress(ConflictError):  # with a real write, which has passed
+            _require_all_of(self._send(lease, held, timeout, dryRun="All"), lease)
 
     def withdraw(self) -> None:
         """The Lease goes first. If it cannot, what we posted goes on saying that we have left."""
@@ -121,51 +113,60 @@ class OwnLease:
         self._client.call("DELETE", f"{self._leases.path}/{member.name}", body=body)
 
     def _publish(self, lease: dict[str, Any], members: Collection[Member]) -> ApiError | None:
-        name = lease["metadata"]["name"]
         # One write at a time. While an earlier one drags on, only the board can be current.
-        earlier = self._write if self._write and not self._write.done() else None
-        write = self._write = earlier or in_background(partial(self._put, lease, self._is_posted))
-        refusal = None if self._is_posted else _failure_of(write, 0 if earlier else _PATIENCE)
-        if refusal or self._is_posted:
-            try:
-                board.post(self._client, self._label, name, lease, self._outdated(name, members))
-                self._is_posted, patience = True, 0 if refusal or earlier else _PATIENCE
-            except ApiError as error:
-                log.debug("cannot post on the board", extra={"fields": {"error": str(error)}})
-                if refusal := _failure_of(write, 2 * _LONGEST_WRITE):
-                    raise refusal from None
-                patience = 0
-            refusal = _failure_of(write, patience)
-        if earlier:
-            return refusal or ApiError("our Lease is written too slowly to be current")
+        if (write := self._write) and not write.done():
+            self._post(lease, members, write)
+            return _failure_of(write, 0) or ApiError("our Lease is written too slowly to be current")
+        write = self._write = in_background(partial(self._put, lease, keeps_name=self._is_posted))
+        if self._is_posted:  # the others go by the board, so that does not wait for the Lease
+            self._post(lease, members, write)
+            refusal = _failure_of(write, _PATIENCE)
+        elif refusal := _failure_of(write, _PATIENCE):
+            self._post(lease, members, write)
+            refusal = _failure_of(write, 0)  # a slow one may have ended meanwhile
         if self._is_posted and not refusal:
-            board.take_down(self._client, self._label, name)
+            board.take_down(self._client, self._label, lease["metadata"]["name"])
             self._is_posted = False
         return refusal
 
-    def _put(self, lease: dict[str, Any], keeps_name: bool, *, is_retry: bool = False) -> None:
+    def _post(self, lease: dict[str, Any], members: Collection[Member], write: Future[None]) -> None:
+        """If the board fails, all depends on the write of the Lease, however long that takes."""
+        name = lease["metadata"]["name"]
+        try:
+            board.post(self._client, self._label, name, lease, self._outdated(name, members))
+            self._is_posted = True
+        except ApiError as error:
+            log.debug("cannot post on the board", extra={"fields": {"error": str(error)}})
+            if refusal := _failure_of(write, 2 * _LONGEST_WRITE):
+                raise refusal from None
+
+    def _put(self, lease: dict[str, Any], *, keeps_name: bool) -> None:
         """A Lease is named for its address, so the API server gives each address to one member."""
         _, wanted = decode_member(msgspec.json.encode(lease))
-        held = watch.list_all(self._client, self._leases, 0).get(wanted.name)
-        call = partial(self._client.call, timeout=_LONGEST_WRITE)
-        if held and not (held.is_nobody or self._is_ours(held)):
-            raise _TakenError(f"{wanted.name} is taken")
-        if held:
-            self._warn_of_a_twin(held, wanted.announcement)
-            body = lease | {"metadata": lease["metadata"] | {"resourceVersion": held.version}}
-            stored = call("PUT", f"{self._leases.path}/{held.name}", body=body)
-        else:
+        # A second conflict is with the other kind of member, whose Leases we do not list.
+        for _attempt in range(2):
+            held = watch.list_all(self._client, replace(self._leases, name=wanted.name), 0).get(wanted.name)
+            if held and not (held.is_nobody or self._is_ours(held)):
+                break
+            if held:
+                self._warn_of_a_twin(held, wanted.announcement)
             try:
-                stored = call("POST", self._leases.path, body=lease)
-            except ConflictError as error:
-                if keeps_name:
+                stored = self._send(lease, held, _LONGEST_WRITE)
+            except ConflictError:
+                if held or keeps_name:
                     raise
-                if is_retry:  # by the other kind of member, whose Leases we did not list
-                    raise _TakenError(str(error)) from None
-                return self._put(lease, keeps_name, is_retry=True)
-        self._renewed_as = wanted.announcement
-        _require_all_of(stored, lease)
-        return None
+            else:
+                self._renewed_as = wanted.announcement
+                return _require_all_of(stored, lease)
+        raise _TakenError
+
+    def _send(self, lease: dict[str, Any], held: Member | None, timeout: float, **query: str) -> bytes:
+        """In place of the one that is `held`, if any. Returns what the API server has made of it."""
+        call = partial(self._client.call, query=query, timeout=timeout)
+        if not held:
+            return call("POST", self._leases.path, body=lease)
+        body = lease | {"metadata": lease["metadata"] | {"resourceVersion": held.version}}
+        return call("PUT", f"{self._leases.path}/{held.name}", body=body)
 
     def _outdated(self, name: str, members: Collection[Member]) -> list[str]:
         """What we posted under another name, and the least recently posted of too many."""
@@ -229,27 +230,11 @@ class OwnLease:
         }
 
 
-def in_background(call: Callable[[], T]) -> Future[T]:
-    """On a thread that does not keep the process from ending, as an executor's would."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="lease", daemon=True).start()
-    return outcome
-
-
 def _failure_of(write: Future[None], patience: float) -> ApiError | None:
     try:
         write.result(patience)
     except TimeoutError:
         return ApiError("the write of our Lease is slow, as when a webhook delays it")
-    except _TakenError:
-        raise
     except ApiError as error:
         return error
     return None

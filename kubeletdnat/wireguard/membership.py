@@ -11,6 +11,7 @@ import msgspec
 
 from chains.errors import KernelError
 from kubeletdnat.cluster import board
+from kubeletdnat.cluster.api.background import in_background
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.member import KINDS, Gateway, Member, Report
@@ -20,7 +21,6 @@ from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.wireguard import flows, wg
 from kubeletdnat.wireguard.announce import Announcer
-from kubeletdnat.wireguard.lease import in_background
 from kubeletdnat.wireguard.readiness import Readiness
 from kubeletdnat.wireguard.roster import Deliver, Roster
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from chains.addresses import Destination
 from kubeletdnat.cluster.api import tls
@@ -33,7 +33,7 @@ class Client:
         self._config = self._load()
         self._failures = FailureLog("keeping the last good API configuration", server=self.server)
         self._plugins = PluginCache()
-        self._detour = Detour() if self._source.is_by_service else None
+        self._detour = Detour(is_needed=self._source.is_by_service)
         self._resolver = Resolver(*self._first_hop())
         self._dialled: frozenset[Destination] = frozenset()
         if self._config.insecure:
@@ -67,7 +67,8 @@ class Client:
 
     def session(self) -> closing["Session"]:
         """Requests that share a connection, under the configuration as its files now have it."""
-        return closing(Session(self._reload(), self._plugins, self._note_dialled, self._detour))
+        config = self._detour.apply(self._reload())
+        return closing(Session(config, self._plugins, self._note_dialled, self._detour))
 
     def _load(self) -> RestConfig:
         config = self._source.read()
@@ -91,27 +92,21 @@ class Client:
         self._dialled = frozenset([peer])  # DNS may have told the connection something newer
 
 
+@dataclass
 class Session:
     """For one thread, and over at its first error. Every failure is an ApiError."""
 
-    def __init__(
-        self,
-        config: RestConfig,
-        plugins: PluginCache,
-        on_connect: Callable[[Destination], None],
-        detour: Detour | None,
-    ) -> None:
-        self._config = detour.apply(config) if detour else config
-        self._detour = detour
-        self._plugins = plugins
-        self._on_connect = on_connect
-        self._connection: Connection | None = None
+    _config: RestConfig
+    _plugins: PluginCache
+    _on_connect: Callable[[Destination], None]
+    _detour: Detour
+    _connection: Connection | None = None
 
     def fetch(self, request: Request, timeout: float) -> bytearray:
         deadline = time.monotonic() + timeout
         with self._authenticated(deadline) as connection:
             answer = connection.fetch(request, deadline)
-        if self._detour and self._detour.is_stale:
+        if self._detour.is_stale:
             try:
                 self._detour.learn(
                     connection.fetch(QUESTION, min(deadline, time.monotonic() + _QUESTION_TIMEOUT))
@@ -123,7 +118,7 @@ class Session:
     def stream(self, request: Request, silence: float) -> Iterator[bytes]:
         """The server has `silence` seconds to begin its answer, and as many for each further piece."""
         with self._authenticated(time.monotonic() + WATCH_PLUGIN_TIMEOUT) as connection:
-            return connection.stream(request, time.monotonic() + silence, silence)
+            return connection.stream(request, silence)
 
     def hang_up(self) -> None:
         """From another thread: what is being read ends."""
@@ -148,7 +143,7 @@ class Session:
         except ApiError as error:
             if error.status == 401 or isinstance(error, TrustError):
                 self._plugins.forget(config.credential)
-            if self._detour and error.status is None:
+            if error.status is None:
                 self._detour.note_failure(config)
             raise
 

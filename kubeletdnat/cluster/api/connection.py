@@ -8,7 +8,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -21,6 +20,7 @@ from urllib3 import exceptions
 from chains.addresses import Destination, parse_address
 from kubeletdnat import __version__
 from kubeletdnat.cluster.api import tls
+from kubeletdnat.cluster.api.background import in_background
 from kubeletdnat.cluster.api.failures import (
     GarbledError,
     OverdueError,
@@ -81,9 +81,9 @@ class Connection:
 
         return self._by(deadline, request, exchange)
 
-    def stream(self, request: Request, deadline: float, silence: float) -> Iterator[bytes]:
+    def stream(self, request: Request, silence: float) -> Iterator[bytes]:
         """Wait for a successful answer to begin, and then give its body as it arrives."""
-        self._stream = self._by(deadline, request, lambda: self._send(request, silence))
+        self._stream = self._by(time.monotonic() + silence, request, lambda: self._send(request, silence))
         return self._chunks(self._stream, request)
 
     def hang_up(self) -> None:
@@ -105,22 +105,17 @@ class Connection:
 
         A socket's timeout would not do for the rest either, since it starts again with each byte.
         """
-        outcome: Future[_Result] = Future()
 
-        def worker() -> None:
+        def explained() -> _Result:
             try:
-                outcome.set_result(work())
+                return work()
             except _TRANSPORT_ERRORS as error:  # explained here, where no error of the caller's is behind it
-                outcome.set_exception(self._explain(error, request))
-            except Exception as error:
-                outcome.set_exception(error)
+                raise self._explain(error, request) from None
 
-        thread = threading.Thread(target=worker, name="api-request", daemon=True)
-        thread.start()
-        thread.join(deadline - time.monotonic())
-        if not outcome.done():
-            raise self._explain(TimeoutError(), request)
-        return outcome.result()
+        try:
+            return in_background(explained).result(deadline - time.monotonic())
+        except TimeoutError:
+            raise self._explain(TimeoutError(), request) from None
 
     def _send(self, request: Request, patience: float) -> urllib3.BaseHTTPResponse:
         if patience <= 0:

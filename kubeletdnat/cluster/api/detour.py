@@ -32,17 +32,17 @@ class _Versions(msgspec.Struct):
 class Detour:
     """By the address that the server advertises. Whichever way has just failed, we try the other next."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_needed: bool) -> None:
         self._server: SplitResult | None = None
         self._is_taken = False
-        self._asked_at = -math.inf
+        self._ask_at = -math.inf if is_needed else math.inf
 
     @property
     def is_stale(self) -> bool:
-        return time.monotonic() > self._asked_at + _REFRESH
+        return time.monotonic() > self._ask_at
 
     def learn(self, answer: bytes | bytearray) -> None:
-        self._asked_at = time.monotonic()
+        self._ask_at = time.monotonic() + _REFRESH
         addresses = decode_or(_Versions([]), answer).addresses
         if addresses and split_host_port(addresses[0].server_address):
             self._server = SplitResult("https", addresses[0].server_address, "", "", "")
