@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from chains.addresses import Destination
 from kubeletdnat.cluster import board, watch
 from kubeletdnat.cluster.member import Member
 from kubeletdnat.cluster.node import Node
+from kubeletdnat.cluster.watch import Progress
 from kubeletdnat.config import Config
 
 if TYPE_CHECKING:
     from kubeletdnat.cluster.api.client import Client
-
-Progress = Callable[[int, int | None], None]
 
 
 class Snapshot(NamedTuple):

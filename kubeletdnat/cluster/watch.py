@@ -7,7 +7,8 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Generic, NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -143,6 +144,7 @@ def _read_page(body: bytearray, resource: Resource[T], found: dict[str, T]) -> M
     return page.metadata
 
 
+@dataclass(eq=False)
 class Watch(Generic[T]):
     """Keeps the last value of each object and delivers what differs: a new value, or None for one deleted.
 
@@ -150,26 +152,17 @@ class Watch(Generic[T]):
     again within that time.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        resource: Resource[T],
-        deliver: Callable[[dict[str, T | None]], None],
-        *,
-        silence: float = 90,
-        relist_period: float = 3600,
-        on_contact: Callable[[], None],
-        on_failure: Callable[[str], None],
-        alive: Callable[[float], None],
-    ) -> None:
-        self._client = client
-        self._resource = resource
-        self._deliver = deliver
-        self._silence = silence
-        self._relist_period = relist_period
-        self._on_contact = on_contact
-        self._on_failure = on_failure
-        self._alive = alive
+    client: Client
+    resource: Resource[T]
+    deliver: Callable[[dict[str, T | None]], None]
+    _: KW_ONLY
+    silence: float = 90
+    relist_period: float = 3600
+    on_contact: Callable[[], None]
+    on_failure: Callable[[str], None]
+    alive: Callable[[float], None]
+
+    def __post_init__(self) -> None:
         self._known: dict[str, T] = {}
         self._version = ""
         self._list_due = -math.inf
@@ -178,18 +171,16 @@ class Watch(Generic[T]):
         self._session: Session | None = None
         self._is_doubted = False
         self._backoff = Backoff()
+        new_log = partial(FailureLog, repeat=60, resource=self.resource.plural)
         self._failures = {
-            step: FailureLog(
-                f"{step} failed; trying again", f"{step} works again", repeat=60, resource=resource.plural
-            )
-            for step in ("list", "watch")
+            step: new_log(f"{step} failed; trying again", f"{step} works again") for step in ("list", "watch")
         }
 
     def run(self) -> NoReturn:
         while True:
             pause = self.step()
             if pause:
-                self._alive(pause + _SLACK)
+                self.alive(pause + _SLACK)
                 time.sleep(pause)
 
     def step(self) -> float:
@@ -205,29 +196,29 @@ class Watch(Generic[T]):
             session.hang_up()
 
     def _try_list(self) -> float:
-        self._alive(PAGE_TIMEOUT + _SLACK)
+        self.alive(PAGE_TIMEOUT + _SLACK)
         try:
             version, found = _list(
-                self._client, self._resource, math.inf, lambda *_: self._heard(PAGE_TIMEOUT), PAGE_TIMEOUT
+                self.client, self.resource, math.inf, lambda *_: self._heard(PAGE_TIMEOUT), PAGE_TIMEOUT
             )
         except ApiError as error:
             pause = self._backoff.after(error)
-            if self._resource.does_without(error):
-                self._deliver({})
+            if self.resource.does_without(error):
+                self.deliver({})
             else:
                 self._report("list", error)
             if self._list_due == -math.inf:
                 return pause
             # This list was only a precaution, and a server too busy for it may still serve the watch.
-            self._list_due = time.monotonic() + max(pause, min(_RELIST_RETRY, self._relist_period))
+            self._list_due = time.monotonic() + max(pause, min(_RELIST_RETRY, self.relist_period))
             return 0.0
         changes: dict[str, T | None] = dict.fromkeys(self._known.keys() - found.keys())
         changes.update((name, value) for name, value in found.items() if self._known.get(name) != value)
-        self._deliver(changes)
+        self.deliver(changes)
         # Equal values stay the objects that the receiver holds too.
         self._known = {name: value if name in changes else self._known[name] for name, value in found.items()}
         self._version, self._refusals, self._is_fresh = version, 0, True
-        self._list_due = time.monotonic() + self._relist_period * random.uniform(0.9, 1.1)
+        self._list_due = time.monotonic() + self.relist_period * random.uniform(0.9, 1.1)
         self._failures["list"].ended()
         return 0.0
 
@@ -236,7 +227,7 @@ class Watch(Generic[T]):
         try:
             self._follow()
             if self._version == version and time.monotonic() < min(began + _SHORT_WATCH, self._list_due):
-                raise ApiError(f"the watch of {self._resource.plural} ended at once, with nothing new")
+                raise ApiError(f"the watch of {self.resource.plural} ended at once, with nothing new")
         except ApiError as error:
             if self._is_doubted:
                 return 0.0
@@ -253,15 +244,16 @@ class Watch(Generic[T]):
     def _recover(self, error: ApiError, *, advanced: bool) -> float:
         if isinstance(error, StaleVersionError):  # routine after a compaction or a restart
             log.info(
-                "listing again", extra={"fields": {"resource": self._resource.plural, "cause": str(error)}}
+                "listing again", extra={"fields": {"resource": self.resource.plural, "cause": str(error)}}
             )
-        elif not self._resource.does_without(error):
+        elif not self.resource.does_without(error):
             self._report("watch", error)
         self._refusals += _is_refusal(error)
+        has_lost_its_place = isinstance(error, StaleVersionError | GarbledError)
         # A server that was away may return with an older etcd, which can catch up with our version.
         is_worth_a_list = isinstance(error, UnreachableError) and len(self._known) <= PAGE_SIZE
         # Where watches are turned down but lists are not, listing keeps the rules right, if slowly.
-        if _loses_our_place(error) or is_worth_a_list or self._refusals >= _REFUSALS_BEFORE_LIST:
+        if has_lost_its_place or is_worth_a_list or self._refusals >= _REFUSALS_BEFORE_LIST:
             self._list_due = -math.inf
         elif advanced and error.status is None:  # the server works, and only this connection did not
             self._start_afresh()
@@ -271,36 +263,36 @@ class Watch(Generic[T]):
     def _follow(self) -> None:
         """Apply the events of one watch, until the server ends it or a list is due."""
         parser = EventParser()
-        self._alive(self._silence + _SLACK)
-        with self._client.session() as session:
+        self.alive(self.silence + _SLACK)
+        with self.client.session() as session:
             self._session, was_fresh, self._is_fresh = session, self._is_fresh, False
             if not was_fresh:
                 self._check_version(session)
-            chunks = session.stream(self._watch_request(), self._silence)
+            chunks = session.stream(self._watch_request(), self.silence)
             if self._is_doubted:
                 return
             # The first part of an event may take one silence, and the rest another.
-            self._heard(2 * self._silence)
+            self._heard(2 * self.silence)
             last_event = time.monotonic()
             for chunk in chunks:
                 any_event = self._apply(parser.feed(chunk))
                 now = time.monotonic()
                 if any_event:
-                    self._heard(2 * self._silence)
+                    self._heard(2 * self.silence)
                     last_event = now
-                elif now - last_event > self._silence:
-                    raise OverdueError(f"the watch of {self._resource.plural} drips, and no event completes")
+                elif now - last_event > self.silence:
+                    raise OverdueError(f"the watch of {self.resource.plural} drips, and no event completes")
                 if now >= self._list_due:
                     return
         if parser.inside_event:
-            raise ApiError(f"the watch of {self._resource.plural} ended inside an event")
+            raise ApiError(f"the watch of {self.resource.plural} ended inside an event")
         self._failures["watch"].ended()
 
     def _check_version(self, session: Session) -> None:
         """A restored etcd goes back in time, and a watch from its future waits without any error."""
-        request = replace(self._resource, selector="").request({"limit": 1})
+        request = replace(self.resource, selector="").request({"limit": 1})
         try:
-            current = _read_page(session.fetch(request, self._silence), self._resource, {}).resource_version
+            current = _read_page(session.fetch(request, self.silence), self.resource, {}).resource_version
         except ApiError as error:
             if error.status is None:
                 raise
@@ -308,14 +300,14 @@ class Watch(Generic[T]):
         # Versions are whole numbers, which compare by their length first.
         if (len(current), current) < (len(self._version), self._version):
             raise StaleVersionError(f"the server has gone back from version {self._version} to {current}")
-        self._alive(self._silence + _SLACK)
+        self.alive(self.silence + _SLACK)
 
     def _watch_request(self) -> Request:
         # A server with nothing new may send no bookmark either. Asked to hang up before our patience
         # ends, a healthy one is never silent for that long.
-        seconds = min(self._silence * 0.85, _LONGEST_WATCH) * random.uniform(0.85, 1)
+        seconds = min(self.silence * 0.85, _LONGEST_WATCH) * random.uniform(0.85, 1)
         seconds = min(seconds, self._list_due - time.monotonic() + 1)
-        return self._resource.request(
+        return self.resource.request(
             {
                 "watch": "true",
                 "resourceVersion": self._version,
@@ -334,7 +326,7 @@ class Watch(Generic[T]):
                 any_event = True
         finally:
             if changes:
-                self._deliver(changes)
+                self.deliver(changes)
         if any_event:
             self._failures["watch"].ended()
         return any_event
@@ -342,8 +334,8 @@ class Watch(Generic[T]):
     def _note(self, event: Event, changes: dict[str, T | None]) -> str:
         """Add an event's effect, if it has any, to `changes`. Returns its resource version."""
         if event.type == "ERROR":
-            raise refusal(f"watch {self._resource.plural}", bytes(event.object))
-        version, value = self._resource.decode(event.object)
+            raise refusal(f"watch {self.resource.plural}", bytes(event.object))
+        version, value = self.resource.decode(event.object)
         if event.type == "BOOKMARK" or not value.name:  # it stands for nothing that we know
             return version
         if event.type == "DELETED":
@@ -354,22 +346,18 @@ class Watch(Generic[T]):
         return version
 
     def _heard(self, patience: float) -> None:
-        self._on_contact()
-        self._alive(patience + _SLACK)
+        self.on_contact()
+        self.alive(patience + _SLACK)
 
     def _report(self, step: str, error: ApiError) -> None:
         self._failures[step].failed(error)
-        self._on_failure(step)
+        self.on_failure(step)
 
 
 class NewWatch(Protocol):
     def __call__(
         self, name: str, resource: Resource[T], deliver: Callable[[dict[str, T | None]], None]
     ) -> Watch[T]: ...
-
-
-def _loses_our_place(error: ApiError) -> bool:
-    return isinstance(error, StaleVersionError | GarbledError)
 
 
 def _is_refusal(error: ApiError) -> bool:

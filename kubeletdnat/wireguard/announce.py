@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import socket
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from chains.addresses import Address, Destination, parse_address, split_host_port
+from chains.addresses import Address, Destination, split_host_port
 from kubeletdnat.cluster.api.failures import NotFoundError
+from kubeletdnat.cluster.api.resolver import addresses_of
 from kubeletdnat.cluster.member import Member, Report
 from kubeletdnat.cluster.node import SILENT, Announcement, Node
 from kubeletdnat.config import Config
@@ -60,7 +60,8 @@ class Announcer:
         """Where no endpoint can be found for the moment, the last one stands."""
         if self._config.endpoint:
             host, port = split_host_port(self._config.endpoint) or ("", 0)
-            address = self._outgoing_address() if host == "auto" else _resolve(host)
+            # Resolved here and not at the peers, which take nothing from an announcement but an address.
+            address = self._outgoing_address() if host == "auto" else _lowest(addresses_of(host))
             if address is not None:
                 self._endpoint = str(Destination(address, port or self._config.listen_port))
             elif not self._endpoint:
@@ -78,9 +79,7 @@ class Announcer:
         sources = [way.source for way in ways if way and way.source and not way.source.is_loopback]
         # A link-local gateway says nothing of our address, but its link does.
         if not sources and route and route.link and (link := self._netlink.link(route.link)):
-            sources = sorted(
-                self._netlink.addresses(link), key=lambda address: (address.version, int(address))
-            )
+            return _lowest(self._netlink.addresses(link))
         return sources[0] if sources else None
 
 
@@ -91,11 +90,5 @@ def withdraw(client: Client, node_name: str) -> None:
         client.call("PATCH", f"/api/v1/nodes/{node_name}", body=body)
 
 
-def _resolve(host: str) -> Address | None:
-    """Here and not at the peers, which take nothing from an announcement but an address."""
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
-    except (OSError, UnicodeError):
-        return None
-    addresses = [address for *_, place in found if (address := parse_address(str(place[0]))) is not None]
+def _lowest(addresses: Iterable[Address]) -> Address | None:
     return min(addresses, key=lambda address: (address.version, int(address)), default=None)

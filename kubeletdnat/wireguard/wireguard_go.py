@@ -8,7 +8,7 @@ import socket
 import struct
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from chains.errors import KernelError, UnavailableError
 from chains.process import Output, find_tool, run_tool
@@ -89,15 +89,12 @@ class WireguardGo:
             mark()  # first, so that we never leave a link that is not known as ours
             fcntl.ioctl(tun, _TUNSETPERSIST, 1)
 
-    def _connect(self) -> socket.socket:
-        control = socket.socket(socket.AF_UNIX)
-        try:
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_UNIX) as control:
             control.settimeout(_ANSWER_SECONDS)
             control.connect(f"/var/run/wireguard/{self._interface}.sock")
-        except OSError:
-            control.close()
-            raise
-        return control
+            yield control
 
     def _reap(self) -> None:
         if self._child:

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-from chains.addresses import Destination, parse_address
+from chains.addresses import Address, Destination, parse_address
 
 REFRESH = 30.0
 FIRST_WAIT = 5.0
@@ -33,9 +33,14 @@ class Resolver:
 
     def _look_up(self) -> None:
         host, port = self.name
-        try:
-            answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            return
-        addresses = (parse_address(str(answer[4][0])) for answer in answers)
-        self._known = frozenset(Destination(address, port) for address in addresses if address is not None)
+        if addresses := addresses_of(host):
+            self._known = frozenset(Destination(address, port) for address in addresses)
+
+
+def addresses_of(host: str) -> list[Address]:
+    """Waits for DNS, and is empty if that fails."""
+    try:
+        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return [address for *_, place in answers if (address := parse_address(str(place[0]))) is not None]
