@@ -9,10 +9,10 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import ip_network
 from typing import Any, NamedTuple
 
-from chains.addresses import Destination, Network, host_network, is_within, parse_destination
+from chains.addresses import Destination, Network, host_network, is_within, overlap, parse_destination
 from chains.ruleset import Exemption, Remap
 from kubeletdnat.config import remote, values
 from kubeletdnat.config.role import CONTROL_PLANE, ROLES, Role
@@ -23,7 +23,7 @@ PREFIX = "KUBELETDNAT_"  # of every variable
 LONGEST_SETTINGS = 4096  # characters, in an announcement
 BACKENDS = ("auto", "nftables", "iptables", "iptables-nft", "iptables-legacy")
 # A range set aside for benchmarks and a unique local one: neither is likely to be in use.
-DEFAULT_MEMBER_NETWORKS = (IPv4Network("198.19.0.0/16"), IPv6Network("fd6b:646e:6174::/64"))
+DEFAULT_MEMBER_NETWORKS = (ip_network("198.19.0.0/16"), ip_network("fd6b:646e:6174::/64"))
 
 
 class Flag(NamedTuple):
@@ -93,7 +93,7 @@ class Config:
 
     # Remote networks
     remote_networks: tuple[Remap, ...] = _flag(
-        "--remote-network CIDR[=CIDR]...", remote.remote_network_or_private, (),
+        "--remote-network CIDR[=CIDR]...", remote.remote_network, (),
         "a network of the hosted cluster, and optionally its transit network; or private for all such ranges")
     keep_local: tuple[Exemption, ...] = _flag(
         "--keep-local CIDR|ADDRESS:PORT|:PORT...", remote.exemption, (),
@@ -355,10 +355,10 @@ class Config:
                 )
         # A Lease can claim any address in it.
         for network, (kept, _) in itertools.product(self.tunnel_networks, self.keep_local):
-            if kept and kept.version == network.version and kept.overlaps(network):
+            if kept and overlap(kept, network):
                 raise InputError(f"--keep-local {kept} overlaps --member-network {network}; choose another")
         for (one_flag, one), (other_flag, other) in itertools.combinations(named, 2):
-            if one.version == other.version and one.overlaps(other):
+            if overlap(one, other):
                 raise InputError(f"{one_flag} {one} overlaps {other_flag} {other}")
         for network in self.tunnel_networks:
             if network.num_addresses < 4:

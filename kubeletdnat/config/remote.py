@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable
 from ipaddress import ip_network
 
-from chains.addresses import ANY_PORT, Network, host_network, is_within, overlap, parse_destination
+from chains.addresses import Network, host_network, is_within, overlap, parse_destination
 from chains.ruleset import Exemption, Remap
 from kubeletdnat.config import values
 from kubeletdnat.errors import InputError
@@ -29,10 +29,6 @@ _SPECIAL = tuple(
 ALWAYS_LOCAL = (Exemption(port=53), Exemption(port=2379))
 # Stands among the parsed values, until the other flags are known.
 PRIVATE = "private"
-
-
-def remote_network_or_private(text: str) -> Remap | str:
-    return PRIVATE if text.lower() == PRIVATE else remote_network(text)
 
 
 def expand(
@@ -68,7 +64,9 @@ def disagree(one: Remap, other: Remap) -> bool:
     return Remap(wide.to, wide.network).apply(narrow.to.network_address) != narrow.network.network_address
 
 
-def remote_network(text: str) -> Remap:
+def remote_network(text: str) -> Remap | str:
+    if text.lower() == PRIVATE:
+        return PRIVATE
     given, equals, transit = text.partition("=")
     network = values.network(given.strip())
     remap = Remap(network, values.network(transit.strip()) if equals else _default_transit(network))
@@ -106,7 +104,7 @@ def exemption(text: str) -> Exemption:
         return Exemption(port=values.port(text[1:]))
     if (destination := parse_destination(text)) is None:
         raise ValueError("not a CIDR, ADDRESS:PORT or :PORT")
-    return Exemption(host_network(destination.address), destination.port or ANY_PORT)
+    return Exemption(host_network(destination.address), destination.port)
 
 
 def check(

@@ -67,7 +67,7 @@ class Device:
     def __init__(self, config: Config, netlink: Netlink, pair: KeyPair | None) -> None:
         self._config, self._netlink, self._pair = config, netlink, pair
         self._name = config.interface
-        self._helper = WireguardGo(self._name)
+        self._helper = WireguardGo(self._name, netlink)
         self._last_seen: dict[str, wg.LivePeer] = {}
         self._may_have_old_links = True
 
@@ -105,7 +105,7 @@ class Device:
         return [link for link in ours if link.name != self._name]
 
     def _retire(self, old: Link) -> None:
-        helper = WireguardGo(old.name)
+        helper = WireguardGo(old.name, self._netlink)
         if old.kind == "tun" and not helper.answers():
             helper.kill()
         else:
@@ -120,7 +120,7 @@ class Device:
             log.warning("wireguard-go does not answer; starting another")
             self._helper.kill()
             with contextlib.suppress(KernelError):  # one that we could not end still holds the link
-                self._start_helper()
+                self._helper.start(carries_pods=self._config.role.has_node)
                 return self._netlink.link(self._name)
             self._netlink.delete_link(link)
             return None
@@ -184,21 +184,12 @@ class Device:
             ),
         )
 
-    def _start_helper(self) -> None:
-        self._helper.start(partial(self._netlink.link, self._name), carries_pods=self._config.role.has_node)
-
     def _create_for_helper(self) -> None:
-        find = partial(self._netlink.link, self._name)
-
-        def mark() -> None:
-            if link := find():
-                self._netlink.set_link(link, ifalias=ALIAS)
-
-        self._helper.make_link(mark)
+        self._helper.make_link(ALIAS)
         try:
-            self._start_helper()
+            self._helper.start(carries_pods=self._config.role.has_node)
         except Exception:
-            if (link := find()) and link.alias == ALIAS:
+            if (link := self._netlink.link(self._name)) and link.alias == ALIAS:
                 self._netlink.delete_link(link)
             raise
 

@@ -8,10 +8,11 @@ import socket
 import struct
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from chains.errors import KernelError, UnavailableError
 from chains.process import Output, find_tool, run_tool
+from kubeletdnat.host.netlink import Netlink
 
 _START_SECONDS = 15.0
 _ANSWER_SECONDS = 10.0  # it may be busy with handshakes, on a tenth of a core
@@ -27,11 +28,11 @@ _CONFUSE_FAMILIES = {"v0.0.20230223", "v0.0.20250522"}
 class WireguardGo:
     """The process behind one interface, whether we started it or an earlier agent did."""
 
-    def __init__(self, interface: str) -> None:
-        self._interface = interface
+    def __init__(self, interface: str, netlink: Netlink) -> None:
+        self._interface, self._netlink = interface, netlink
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, has_link: Callable[[], object], *, carries_pods: bool) -> None:
+    def start(self, *, carries_pods: bool) -> None:
         if not (tool := find_tool("wireguard-go")):
             raise UnavailableError("the kernel has no WireGuard, and wireguard-go is not installed")
         self._reap()
@@ -49,7 +50,7 @@ class WireguardGo:
                 raise KernelError(f"cannot run wireguard-go: {error.strerror}") from error
             deadline = time.monotonic() + _START_SECONDS
             while child.poll() is None and time.monotonic() < deadline:
-                if has_link() and self.answers():
+                if self._netlink.link(self._interface) and self.answers():
                     said.truncate(0)
                     fcntl.fcntl(said, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)  # nobody reads on
                     return
@@ -80,13 +81,15 @@ class WireguardGo:
                 os.kill(pid, signal.SIGKILL)
         self._reap()
 
-    def make_link(self, mark: Callable[[], None]) -> None:
+    def make_link(self, alias: str) -> None:
         """One that outlives the process: conntrack forgets all that it masqueraded on a link that goes."""
         request = struct.pack("16sH22x", self._interface.encode(), _TUN_WITHOUT_PACKET_INFO)
         # If this fails, so will wireguard-go, which says why.
         with contextlib.suppress(OSError), open("/dev/net/tun", "r+b", buffering=0) as tun:
             fcntl.ioctl(tun, _TUNSETIFF, request)
-            mark()  # first, so that we never leave a link that is not known as ours
+            # First, so that we never leave a link that is not known as ours.
+            if link := self._netlink.link(self._interface):
+                self._netlink.set_link(link, ifalias=alias)
             fcntl.ioctl(tun, _TUNSETPERSIST, 1)
 
     @contextlib.contextmanager
