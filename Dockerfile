@@ -5,10 +5,12 @@ RUN apt-get update \
         ca-certificates iptables nftables openvpn python3 wireguard-tools \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/cache/debconf/*-old /var/log/apt
 
+FROM runtime AS wireguard-go
+COPY scripts/build-wireguard-go /
+RUN apt-get update && /build-wireguard-go /wireguard-go
+
 FROM runtime AS build
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-pip
-COPY scripts/build-wireguard-go /
-RUN /build-wireguard-go /wireguard-go
 ARG PIP="pip --python /opt/kubeletdnat/bin/python --no-cache-dir --disable-pip-version-check"
 # `make lock` writes this file. It holds setuptools too, so that the build fetches nothing unlocked.
 COPY requirements.lock /src/
@@ -24,7 +26,7 @@ RUN $PIP install --no-compile --no-index --no-build-isolation /src \
 
 FROM runtime
 COPY --from=build /opt/kubeletdnat /opt/kubeletdnat
-COPY --from=build /wireguard-go /usr
+COPY --from=wireguard-go /wireguard-go /usr
 RUN ln -s /opt/kubeletdnat/bin/kubeletdnat /opt/kubeletdnat/bin/kubeletdnat-controller /usr/local/bin/
 # No USER: Kubernetes gives capabilities to uid 0 alone.
 ENTRYPOINT ["/usr/local/bin/kubeletdnat"]

@@ -27,6 +27,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Workers take whole files. With long ones first and unit tests last, they all end together.
+    items.sort(key=lambda item: (item.path.parent.name == "unit", -item.path.stat().st_size))
     if WITHOUT_KUBELET:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("kubelet")])
         items[:] = [item for item in items if not item.get_closest_marker("kubelet")]

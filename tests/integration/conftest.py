@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Lab, Topology
 from tests.lab.hosted import HostedCluster
-from tests.lab.image import Builder, Images
+from tests.lab.image import build_once
 from tests.lab.mesh import Mesh
 
 
@@ -85,11 +85,10 @@ def hosted():
 
 
 @pytest.fixture(scope="session")
-def images():
-    """Built once, for tests with the markers `kubelet` and `online`."""
-    with Lab() as lab:
-        builder = Builder(lab.directory)
-        yield Images(builder.product(), builder.stand_in("kube-apiserver"))
+def images(tmp_path_factory, worker_id):
+    """Built once for all workers, for tests with the markers `kubelet` and `online`."""
+    own = tmp_path_factory.getbasetemp()
+    return build_once(own if worker_id == "master" else own.parent)
 
 
 def _api_of(request):

@@ -4,7 +4,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.lab import BACKENDS, KUBELET_PORT, eventually
+from tests.lab import KUBELET_PORT, LAYOUTS, eventually
 from tests.lab.addresses import TUNNEL_GATEWAY
 from tests.lab.hosted import PROBES
 from tests.lab.hosted.addresses import (
@@ -43,7 +43,7 @@ def world(hosted):
     return hosted
 
 
-@pytest.fixture(scope="class", params=BACKENDS)
+@pytest.fixture(scope="class", params=LAYOUTS)
 def ends(world, request):
     """The sidecar and the gateway, for the tests of one class."""
     flags = *REMOTE, "--backend", request.param, "--allowed-port=any"
@@ -162,7 +162,7 @@ class TestWithRemoteNetworks:
             eventually(world.working, 30, equals=set(PROBES))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", LAYOUTS)
 @pytest.mark.parametrize("aggregator_routing", [False, True], ids=["cluster-ips", "aggregator-routing"])
 def test_each_probe_fails_without_the_flag_and_works_with_it(world, aggregator_routing, backend):
     world.set_aggregator_routing(aggregator_routing)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import ACCESS_V4, ACCESS_V6, Cluster, Kubelet, Lab, LabError, eventually
+from tests.lab import ACCESS_V4, ACCESS_V6, LAYOUTS, Cluster, Kubelet, Lab, LabError, eventually
 
 pytestmark = pytest.mark.kubelet
 
@@ -31,6 +31,7 @@ def flags_for(cluster):
     return ["--kubeconfig", cluster.api.kubeconfig(), *networks]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_kubectl_works_only_with_the_product_and_outlives_it(cluster, backend):
     pod, kubelet = cluster.pod, f"{cluster.kubelet.address}:10250"
     for result in (pod.exec("hostname", check=False), pod.logs(check=False)):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.connects import begin_connect, is_reset, who_answers
 from tests.integration.files import from_file
-from tests.lab import ACCESS_V4, ACCESS_V6, Topology, eventually, manifests, node
+from tests.lab import ACCESS_V4, ACCESS_V6, LAYOUTS, Topology, eventually, manifests, node
 from tests.lab.addresses import API_SERVER, POD, TUNNEL_GATEWAY
 from tests.lab.capture import Capture
 from tests.lab.listeners import Stream
@@ -57,6 +57,7 @@ def is_green(pod, target, *flags):
     return json.loads(result.stdout)["ok"]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_what_the_pod_dials_is_the_hosted_clusters_but_for_what_is_kept_local(topology, pod, backend):
     assert (pod.ask(WEBHOOK, 443), pod.ask(TWIN, 443)) == ("seed", "seed")
     flags = [*REMOTE, "--backend", backend, "--keep-local", f"{DATABASE}:5432,:10250,10.244.3.0/29"]
@@ -93,6 +94,7 @@ def test_in_ipv6_too_what_is_kept_local_stays_and_nothing_else_leaks(topology, d
     assert not is_green(pod, f"[{WEBHOOK6}]:443", *more)
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_udp_and_callers_and_streams_that_are_kept_local_are_left_alone(lab, topology, pod, backend):
     with (
         pod.socket() as server,
@@ -132,6 +134,7 @@ def test_a_connection_from_before_our_rules_is_reset_and_named(topology, pod):
         assert "captures" not in again.stderr
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_node_network_reaches_every_port_and_no_node_captures_what_is_kept_local(topology, pod, backend):
     topology.serve("worker", "10.1.1.11")
     nodes = [node("worker", "10.1.1.11"), node("etcd", WEBHOOK, port=2379), node("db", DATABASE, port=5432)]
@@ -151,6 +154,7 @@ def test_with_the_tunnel_down_nothing_reaches_the_seed(topology, pod, backend, r
     assert (pod.ask(WEBHOOK, 443), pod.ask(WEBHOOK, 2379)) == (None, "seed")
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_what_is_kept_local_never_enters_the_tunnel(topology, pod, backend):
     reconcile(topology, *REMOTE, "--backend", backend)
     topology.gateway.ip(f"address add {DATABASE} dev lo")
@@ -159,6 +163,7 @@ def test_what_is_kept_local_never_enters_the_tunnel(topology, pod, backend):
     assert (pod.ask(DATABASE, 2379), pod.ask(WEBHOOK, 443)) == (None, "hosted")
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_the_gateway_forwards_to_nothing_that_was_not_listed(topology, pod, backend):
     strangers = {"192.0.2.0/24": "192.0.2.9", SERVICES: WEBHOOK, "2001:db8::/32": "2001:db8::9"}
     topology.gateway.nft(
@@ -178,6 +183,7 @@ def test_the_gateway_forwards_to_nothing_that_was_not_listed(topology, pod, back
     assert (pod.ask("250.100.0.20", 443), pod.ask("250.244.3.4", 443, 0.2)) == ("hosted", None)
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_given_transit_network_and_the_narrowest_remote_network_win(topology, pod, backend):
     wide, narrow = "10.0.0.0/8=240.0.0.0/8", f"{WEBHOOK}/32=198.51.100.7/32"
     reconcile(topology, "--remote-network", f"{wide},{narrow}", "--backend", backend)
@@ -267,6 +273,7 @@ def test_the_release_takes_back_both_ends_and_leaves_nothing_of_remote_networks(
         assert (logs.echoes(), pod.ask("10.1.1.11"), pod.ask(WEBHOOK, 443)) == (True, "worker", "seed")
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_gateway_with_both_flags_serves_a_control_plane_that_moves_on_from_route(topology, pod, backend):
     gateway = ["--role", "gateway", "--route", SERVICES, "--remote-network", SERVICES, "--backend", backend]
     topology.let_through(SERVICES)
@@ -480,6 +487,7 @@ def test_the_manifests_have_remote_networks_off_and_take_them_at_both_ends(topol
     ]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_the_api_server_stays_local_inside_a_remote_network(topology, pod, flags, backend):
     everything = [
         "--remote-network",
@@ -497,6 +505,7 @@ def test_the_api_server_stays_local_inside_a_remote_network(topology, pod, flags
 
 
 @pytest.mark.parametrize("mended", [[*REMOTE, "--keep-local", ":5432"], []], ids=["kept-local", "removed"])
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_captured_database_is_freed_without_the_api_server_that_needs_it(topology, pod, backend, mended):
     topology.serve("worker", "10.1.1.11")
     reconcile(topology, *REMOTE, "--backend", backend, nodes=[node("worker", "10.1.1.11")])

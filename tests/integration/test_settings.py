@@ -6,12 +6,14 @@ import pytest
 
 from tests.integration.files import from_file
 from tests.integration.patient import Diagnosis, Patient
+from tests.lab import LAYOUTS
 from tests.lab.gateways import PODS, Gateways
 
 PRIVATE = ["10.96.0.20", "172.20.0.1", "192.168.1.1", "100.64.0.1", "10.254.1.11"]
 ROUTED = "10.50.0.1"
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_private_reaches_every_private_range_and_leaves_other_flags_their_networks(topology, backend):
     pod = topology.control_plane
     topology.serve("worker", "10.1.1.11")

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.lab import ACCESS_V4, consistently, eventually, node
+from tests.lab import ACCESS_V4, LAYOUTS, consistently, eventually, node
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def test_packets_follow_a_node_through_its_life(topology, pod, api, start, backe
     assert topology.leaked() == 0
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_an_external_address_follows_when_only_the_internal_one_changes(topology, pod, api, start):
     topology.add_node("worker", internal="10.1.1.11", external="192.0.2.101")
     start()
@@ -106,6 +107,7 @@ def test_foreign_rules_are_untouched(topology, pod, api, start, backend):
     assert pod.netfilter() == before
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_replacement_keeps_the_rule_that_it_shares_with_a_dead_node(topology, pod, api, start):
     topology.add_node("dead", internal="10.1.1.11", ready=False)
     sidecar = start()
@@ -119,6 +121,7 @@ def test_a_replacement_keeps_the_rule_that_it_shares_with_a_dead_node(topology, 
     assert pod.ask("10.1.1.11") == "dead"  # the machine at that address
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_node_that_claims_what_is_not_its_own_harms_nobody(topology, pod, api, start):
     topology.add_node("honest", internal="10.1.1.11", external="192.0.2.101")
     sidecar = start("--allowed-port=any")
@@ -146,6 +149,7 @@ def test_a_node_that_claims_what_is_not_its_own_harms_nobody(topology, pod, api,
     assert "honest" in complaint["detail"]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_floating_address_moves_when_its_holder_stops_being_ready(topology, pod, api, start):
     topology.add_node("a-holder", internal="10.1.1.11", external="192.0.2.101")
     topology.add_node("b-heir", internal="10.1.1.12", external="192.0.2.101")
@@ -199,6 +203,7 @@ def test_every_flag_can_come_from_the_environment(topology, pod, api):
     assert record["changes"] == ["port: 10250 -> 10351"]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_burst_of_nodes_merges_into_fewer_writes(pod, api, start):
     sidecar = start()
     writes = pod.writes()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.lab import consistently, eventually, find
+from tests.lab import LAYOUTS, consistently, eventually, find
 from tests.lab.callers import Callers
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import PATIENCE
@@ -69,6 +69,7 @@ def connects(replica, address):
     assert count > 10
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_three_replicas_reach_everything_and_outlive_a_gateway(lab, api, backend, streams):
     world = Gateways.of(lab, api, (4, 6), replicas=3)
     world.start("--backend", backend)
@@ -243,6 +244,7 @@ def test_a_node_with_an_agent_is_reached_directly_and_the_rest_by_a_gateway(lab,
     assert gateway.key not in meshed.peers()
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_the_gateway_forwards_only_what_is_listed_and_only_once_it_can(lab, api, backend):
     world = Gateways.of(lab, api, gateways=1, remote=False)
     (replica,), (gateway,), (worker,) = world.replicas, world.gateways, world.workers

@@ -10,7 +10,7 @@ from .kubermatic import Kubermatic
 from .lab import Lab
 from .links import Switch, link
 from .listeners import Answer, Listeners, Stream
-from .netfilter import BACKENDS
+from .netfilter import BACKENDS, LAYOUTS
 from .nodes import node
 from .old_gateway import OldGateway
 from .openvpn import OpenVpn
@@ -29,6 +29,7 @@ __all__ = [
     "ACCESS_V6",
     "BACKENDS",
     "KUBELET_PORT",
+    "LAYOUTS",
     "READ_NODES",
     "Answer",
     "ApiError",

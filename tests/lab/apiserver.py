@@ -66,6 +66,8 @@ class ApiServer(Client):
             # These two wait for a controller-manager, and there is none.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--allow-privileged",
+            # With etcd 3.4 its estimates only time out, and fill the log.
+            "--feature-gates=SizeBasedListCostEstimate=false",
             "--delete-collection-workers=8",
             *flags,
         ]

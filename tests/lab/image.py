@@ -1,13 +1,16 @@
 """Container images: ours, built from the Dockerfile, and stand-ins for those that the lab cannot pull."""
 
+import fcntl
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from .lab import Lab
 from .programs import CHECKOUT, PATH, LabError, find
 
 IMAGE = "localhost/kubeletdnat:lab"
@@ -34,6 +37,19 @@ class Images(NamedTuple):
     api_server: Path
 
 
+def build_once(directory: Path) -> Images:
+    """Of the processes that name one directory, the first builds there and the others wait for it."""
+    images = Images(directory / "product.tar", directory / "api-server.tar")
+    with (directory / "images.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not images.api_server.exists():
+            with Lab() as lab:
+                builder = Builder(lab.directory)
+                shutil.move(builder.product(), images.product)
+                shutil.move(builder.stand_in("kube-apiserver"), images.api_server)
+    return images
+
+
 class Builder:
     """buildah, with all its storage in `directory`. Each image goes to an archive that containerd takes."""
 
@@ -56,7 +72,7 @@ class Builder:
         settings = self.directory / "pip.conf"
         settings.write_text(f"[global]\ncert = /run/machine.crt\n{_pip_index()}")
         mounts = [f"--volume={settings}:/etc/pip.conf:ro", f"--volume={_CERTIFICATES}:/run/machine.crt:ro"]
-        options = ["--pull-never", "--isolation=chroot", "--network=host", f"--tag={IMAGE}"]
+        options = ["--pull-never", "--isolation=chroot", "--network=host", "--jobs=2", f"--tag={IMAGE}"]
         self._buildah("bud", *options, *mounts, CHECKOUT)
         archive = self.directory / "kubeletdnat.tar"
         self._buildah("push", IMAGE, f"docker-archive:{archive}:{IMAGE}")

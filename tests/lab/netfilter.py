@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .host import Host
 
 BACKENDS = ("nftables", "iptables-nft", "iptables-legacy")
+# Both variants of iptables are given the same rules. A test of what those rules do needs only one.
+LAYOUTS = BACKENDS[:2]
 
 _NETLINK_NETFILTER = 12
 _GET_GENERATION = 10 << 8 | 16  # NFNL_SUBSYS_NFTABLES, NFT_MSG_GETGEN

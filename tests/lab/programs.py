@@ -1,5 +1,6 @@
 """Where the lab finds the programs that it runs."""
 
+import functools
 import os
 import shutil
 import sys
@@ -22,6 +23,7 @@ class LabError(Exception):
     """The lab could not do what it was asked to."""
 
 
+@functools.cache
 def find(name: str) -> str:
     """The program's full path. A missing one is an error, so that no test is silently skipped."""
     if path := shutil.which(name, path=PATH):

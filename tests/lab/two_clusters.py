@@ -11,7 +11,6 @@ import shutil
 import ssl
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -20,6 +19,7 @@ import yaml
 from .apiserver import ApiServer
 from .hosted import probes, web
 from .hosted.kube_proxy import start_kube_proxy
+from .image import Images
 from .kubelet import Kubelet
 from .lab import Lab
 from .links import Switch
@@ -29,6 +29,9 @@ from .single_node import ETCD_FOR_PODS, KubeletForLimits, SingleNode, start_cont
 from .waiting import eventually
 
 SEED_NAMESPACE = "hosted-cluster"
+BOTH = {"exec", "webhook"}
+# Two names for the one built image.
+OLD, NEW = (f"registry.example/kubeletdnat:{tag}" for tag in ("0.2.0", "0.3.0"))
 _API_ADDRESS, _NODE = "192.0.2.1", "10.1.0.11"
 _ROUTER, _SEED, _NAT, _WORKSTATION = (f"198.51.100.{number}" for number in range(1, 5))
 _SERVICES = f"/api/v1/namespaces/{SEED_NAMESPACE}/services"
@@ -38,6 +41,12 @@ table ip lab {
     chain arriving { type filter hook prerouting priority filter; iifname "eth0" ct state new drop; }
 }
 """
+
+
+def pods(api: ApiServer, namespace: str) -> list[Object]:
+    """But for those that are leaving."""
+    found = api.request("GET", f"/api/v1/namespaces/{namespace}/pods")["items"]
+    return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
 
 class _InAPod(ApiServer):
@@ -50,14 +59,13 @@ class _InAPod(ApiServer):
 class TwoClusters:
     """Both use 10.244.0.0/24 for pods and 10.96.0.0/24 for Services, and each has a real kube-proxy."""
 
-    def __init__(self, lab: Lab, product: Path, api_server: Path, names: Sequence[str]) -> None:
-        """The first two are images' archives. Both kubelets also know the product's by `names`."""
+    def __init__(self, lab: Lab, images: Images) -> None:
         self.seed = SingleNode(lab, "endpointslice")
         self.internet, self.node, self.workstation = map(lab.host, ("internet", "worker", "workstation"))
         self._make_network()
         start_kube_proxy(lab, self.seed.host, self.seed.api, self.seed.kubelet.name)
-        self.seed.kubelet.import_image(api_server)
-        self.seed.kubelet.import_image(product, *names)
+        self.seed.kubelet.import_image(images.api_server)
+        self.seed.kubelet.import_image(images.product, OLD, NEW)
         self._stop = threading.Event()
         cloud = threading.Thread(target=self._be_the_cloud, daemon=True)
         cloud.start()
@@ -68,7 +76,7 @@ class TwoClusters:
         self._start_control_plane()
         start_kube_proxy(lab, self.node, self.api)
         self.kubelet: Kubelet = KubeletForLimits(lab, self.node, self.api, self.node.name, _NODE)
-        self.kubelet.import_image(product, *names)
+        self.kubelet.import_image(images.product, OLD, NEW)
         self._start_webhook()
 
     def follow(self, page: str, *headings: str) -> str:
@@ -88,6 +96,11 @@ class TwoClusters:
             "webhook": probes.works(self.api, "webhook", 10),
         }
         return {name for name in works if works[name]}
+
+    def our_images(self) -> list[str]:
+        every = pods(self.api, "kubeletdnat") + pods(self.seed.api, SEED_NAMESPACE)
+        containers = [each for pod in every for each in pod["spec"]["containers"]]
+        return [each["image"] for each in containers if each["name"] == "kubeletdnat"]
 
     def readiness_of(self, pod: Object) -> int | None:
         """What the API server in a pod of the seed says at /readyz, whether or not its Service has it."""
