@@ -14,10 +14,8 @@ RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-
 ARG PIP="pip --python /opt/kubeletdnat/bin/python --no-cache-dir --disable-pip-version-check"
 # `make lock` writes this file. It holds setuptools too, so that the build fetches nothing unlocked.
 COPY requirements.lock /src/
-# We never import the asyncio client, which is half of the kubernetes package.
 RUN python3 -m venv --without-pip /opt/kubeletdnat \
-    && $PIP install --no-compile --require-hashes --only-binary :all: --requirement /src/requirements.lock \
-    && rm -r /opt/kubeletdnat/lib/*/site-packages/kubernetes/aio
+    && $PIP install --no-compile --require-hashes --only-binary :all: --requirement /src/requirements.lock
 COPY . /src
 # The root is read-only, so what is not compiled here would be compiled at every start.
 RUN $PIP install --no-compile --no-index --no-build-isolation /src \

@@ -1,6 +1,8 @@
 """The entry point: from arguments to a command, and from its errors to one line and an exit status."""
 
 import contextlib
+import gc
+import importlib
 import io
 import logging
 import os
@@ -10,7 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from chains.errors import KernelError
-from kubeletdnat.cli import kubermatic, lazy_imports, parser, sidecar_flags
+from kubeletdnat.cli import kubermatic, parser, sidecar_flags
 from kubeletdnat.config import sources
 from kubeletdnat.errors import ApiError, InputError
 from kubeletdnat.observe import logs
@@ -66,7 +68,11 @@ def _run(invocation: parser.Invocation) -> int:
     # An init container may lack the settings that only the sidecar was given.
     if command != "cleanup" and (command != "prepare" or config.remote_networks or config.routes):
         config.check()
-    module = lazy_imports.import_for_good(f"kubeletdnat.cli.{command}")
+    # Modules last as long as the process, so the collector is kept from searching them, now and at exit.
+    gc.disable()
+    module = importlib.import_module(f"kubeletdnat.cli.{command}")
+    gc.freeze()
+    gc.enable()
     return int(module.main(config, invocation.target) if command == "doctor" else module.main(config))
 
 

@@ -11,9 +11,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.doctor.findings import count
 from kubeletdnat.doctor.inspection import Inspection, inspect_all
 from kubeletdnat.host import routes, sysctls
-from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.explain import NodeDiff, TranslationDiff, by_node
-from kubeletdnat.sync.inspection import KernelState
 
 THERE_ARE_CHANGES = 3
 _MARKS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
@@ -24,21 +22,20 @@ _Other = tuple[str, str, str]
 
 def main(config: Config) -> int:
     seen = inspect_all(config, read_cluster(config))
-    desired, status, drift = seen.desired, seen.status, seen.status.drift
-    nodes, others = by_node(drift.rules.translations, desired, config), list(_others(desired, status))
+    nodes, others = by_node(seen.whole_drift.rules.translations, seen.desired, config), list(_others(seen))
     if config.output == "json":
         print_json(_document(seen, nodes, others))
     else:
         print_lines(_lines(seen, nodes, others))
-    return THERE_ARE_CHANGES if config.exit_code and drift else 0
+    return THERE_ARE_CHANGES if config.exit_code and seen.whole_drift else 0
 
 
 def _action(entry: TranslationDiff) -> str:
     return "add" if entry.before is None else "remove" if entry.after is None else "change"
 
 
-def _others(desired: Desired, status: KernelState) -> Iterator[_Other]:
-    drift = status.drift
+def _others(seen: Inspection) -> Iterator[_Other]:
+    desired, drift = seen.desired, seen.whole_drift
     yield from (("interface", "change", what) for what in drift.link)
     yield from (("fixed rules", "add", rule.text) for rule in drift.rules.missing)
     yield from (("fixed rules", "remove", rule.text) for rule in drift.rules.surplus)
@@ -49,23 +46,23 @@ def _others(desired: Desired, status: KernelState) -> Iterator[_Other]:
     if drift.rules.rearranged:
         yield "fixed rules", "change", "the order of the translations, or the chains that hold them"
     for action, changed in zip(("add", "remove"), drift.routes, strict=True):
-        texts = sorted(routes.describe(route, status.network.tunnel) for route in changed)
+        texts = sorted(routes.describe(route, seen.network.tunnel) for route in changed)
         yield from (("routes", action, text) for text in texts)
     for key, allowed, _ in drift.peers.write:
-        action = "change" if key in status.live_peers else "add"
+        action = "change" if key in seen.peers else "add"
         yield "peers", action, f"{desired.peers[key].name}: {', '.join(sorted(map(str, allowed)))}"
     for key in drift.peers.remove:
-        prefixes = ", ".join(sorted(map(str, status.live_peers[key].allowed)))
+        prefixes = ", ".join(sorted(map(str, seen.peers[key].allowed)))
         yield "peers", "remove", prefixes or "one with no prefix"
     yield from (("sysctls", "change", f"{sysctls.dotted(name)} = 1") for name in drift.forwarding)
     yield from (("other backends", "remove", f"our rules in {name}") for name in drift.leftovers)
 
 
 def _document(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> dict[str, object]:
-    desired, status = seen.desired, seen.status
-    captured = {"capturedConnections": list(map(documents.destination, status.captured))}
+    desired = seen.desired
+    captured = {"capturedConnections": list(map(documents.destination, seen.captured))}
     return {
-        "backend": status.backend,
+        "backend": seen.backend,
         "changed": bool(nodes or others),
         "translations": [
             {
@@ -93,7 +90,7 @@ def _document(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> 
 
 
 def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Iterator[Sequence[Cell]]:
-    desired, status = seen.desired, seen.status
+    desired = seen.desired
     for diff in nodes:
         yield [(f"node {diff.node}" if diff.node else "nodes that are gone", "bold")]
         yield from ([(f"    {field}", "cyan")] for field in diff.fields)
@@ -113,7 +110,7 @@ def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Ite
     remarks += [
         f"the open connection to {far} will be reset, and dialled again in the hosted cluster; "
         f"if it is the seed's, add --keep-local {far}"
-        for far in status.captured
+        for far in seen.captured
     ]
     if remarks:
         yield [("problems", "bold")]
@@ -124,7 +121,7 @@ def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Ite
     summary = ", ".join(f"{actions[action]} to {action}" for action in _MARKS) if actions else "No changes"
     if actions or remarks or remote:
         yield []
-    yield [(f"{summary}.", "bold"), f" {count(desired.rules, 'rule')} on {status.backend}."]
+    yield [(f"{summary}.", "bold"), f" {count(desired.rules, 'rule')} on {seen.backend}."]
 
 
 def _marked(action: str, text: str) -> Cell:

@@ -17,15 +17,15 @@ from kubeletdnat.wireguard import wg
 
 def main(config: Config) -> int:
     seen = inspect_all(config, read_cluster(config))
-    desired, status, rows = seen.desired, seen.status, judge(seen, seen.all_nodes)
-    peers = [(peer, status.live_peers.get(peer.key)) for peer in seen.all_peers]
+    desired, rows = seen.desired, judge(seen, seen.all_nodes)
+    peers = [(peer, seen.peers.get(peer.key)) for peer in seen.all_peers]
     remote = {each: _why_not_remapped(seen, each) for each in config.remote_networks}
     if config.output == "json":
         print_json(
             {
                 "role": config.role,
-                "backend": status.backend,
-                "interface": {"name": config.interface, "state": status.network.tunnel_state},
+                "backend": seen.backend,
+                "interface": {"name": config.interface, "state": seen.network.tunnel_state},
                 "nodes": [
                     {
                         **documents.node(row.planned),
@@ -56,8 +56,8 @@ def main(config: Config) -> int:
         lines += [[], *table("REMOTE-NETWORK TRANSIT PROGRAMMED WHY", cells)]
     if desired.frame.exempt:
         lines += [[], [f"Kept local: {', '.join(map(str, desired.frame.exempt))}"]]
-    summary = f"{sum(row.works for row in rows)} of {count(len(rows), 'node')} programmed on {status.backend}"
-    print_lines([*lines, [], [f"{summary}; {config.interface} is {status.network.tunnel_state}."]])
+    summary = f"{sum(row.works for row in rows)} of {count(len(rows), 'node')} programmed on {seen.backend}"
+    print_lines([*lines, [], [f"{summary}; {config.interface} is {seen.network.tunnel_state}."]])
     return 0
 
 

@@ -41,7 +41,7 @@ def diagnose(
     except KernelError as error:
         remedy = "Give the container what that names, or choose another --backend."
         return _cut_short(config, question, findings | {"backend": broken(str(error), remedy)})
-    findings.update(backend=ok(f"{evidence.status.backend}: {evidence.status.why_backend}"), api=api)
+    findings.update(backend=ok(f"{evidence.backend}: {evidence.why_backend}"), api=api)
     for name, check in _checks(config, evidence.subject, evidence).items():
         try:
             findings[name] = check(evidence)

@@ -47,7 +47,7 @@ class Evidence(Inspection):
     ) -> None:
         super().__init__(config, kernel, snapshot)
         self.netlink, self.conntrack, self.public_key = Netlink(), Conntrack(), kernel.public_key
-        self.frame, self.tunnel = self.desired.frame, self.status.network.tunnel
+        self.frame, self.tunnel = self.desired.frame, self.network.tunnel
         self.subject = look_up(question, self, self.enters_tunnel, deadline)
         self.asked_for = self.subject.node  # or none in particular
         self.rules = self.drift_in(Step.RULES).rules
@@ -58,12 +58,12 @@ class Evidence(Inspection):
     @property
     def live_peers(self) -> Mapping[str, wg.LivePeer]:
         self.drift_in(Step.PEERS)
-        return self.status.live_peers
+        return self.peers
 
     @property
     def beyond(self) -> tuple[Network, ...]:
         """Those that belong in the tunnel. A replica checks its gateways in the member network."""
-        has_gateway = self.desired.gateways.in_use or self.status.gateways.in_use
+        has_gateway = self.desired.gateways.in_use or self.key_in_use
         return networks_beyond(self.config) + (self.config.tunnel_networks if has_gateway else ())
 
     def goes_by_gateway(self, sent_to: Address) -> bool:
@@ -83,8 +83,8 @@ class Evidence(Inspection):
 
     def drift_in(self, step: Step) -> Drift:
         """Raises if this step's part could not be read."""
-        if step in self.status.failures:
-            raise KernelError(self.status.failures[step])
+        if step in self.unreadable:
+            raise KernelError(self.unreadable[step])
         return self.drift
 
     def name_of(self, number: int | None) -> str | None:

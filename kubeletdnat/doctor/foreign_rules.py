@@ -38,7 +38,7 @@ def check_foreign_rules(evidence: Evidence) -> Finding:
     # Of each rule, for kubelets and for pods. Two of each, since a redirect may lead to the first.
     doubts: dict[tuple[str, bool], dict[Address, tuple[Obstacle, Trip]]] = {}
     for trip in trips + pods.trips(evidence):
-        for obstacle in survey.obstacles(chains, trip, frame, evidence.status.backend):
+        for obstacle in survey.obstacles(chains, trip, frame, evidence.backend):
             if (
                 obstacle.action == Action.SNAT
                 and trip.is_forwarded

@@ -57,7 +57,7 @@ def check_remote_networks(evidence: Evidence) -> Finding:
         return fault
     if fault := _lacking(evidence, Purpose.EXEMPTION, "what should stay local is captured"):
         return fault
-    if captured := evidence.status.captured:
+    if captured := evidence.captured:
         flag = f"--keep-local {','.join(map(str, captured[:5]))}"
         return warning(
             f"the open connection to {first_of(captured)} is not mapped, "

@@ -45,7 +45,7 @@ def _name_wireguard(evidence: Evidence, link: Link, state: str) -> Finding:
     if link.kind == "wireguard":
         return ok(f"{state}, on the kernel's WireGuard")
     if link.has_offloads:
-        peers = evidence.status.live_peers.values()
+        peers = evidence.peers.values()
         families = {peer.endpoint.address.version for peer in peers if peer.endpoint}
         if len(families) > 1 and wireguard_go.confuses_families():
             return broken(

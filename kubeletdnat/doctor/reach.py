@@ -85,7 +85,7 @@ def misconfigured(evidence: Evidence, peers: list[Peer]) -> Finding | None:
     # WireGuard sends a packet to the peer with the longest prefix, and takes answers from no other.
     owners = Prefixes({prefix: peer.name for peer in planned.values() for prefix in peer.allowed})
     # The gateway in use keeps these until the sidecar moves them.
-    held = {evidence.status.gateways.in_use: carried(evidence.config)}
+    held = {evidence.key_in_use: carried(evidence.config)}
     stolen = [
         f"{planned[key].name if key in planned else 'an unknown peer'} is allowed {prefix}, "
         f"which belongs to {owner}"

@@ -15,11 +15,12 @@ from chains.addresses import Destination
 from chains.errors import KernelError
 from chains.ruleset import Change, Difference
 from kubeletdnat.cluster.node import Announcement, Node, NodeAddress
+from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
+from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan.network import Link, LocalNetwork
 from kubeletdnat.plan.observations import Observations
-from kubeletdnat.sync.inspection import inspect
 from kubeletdnat.sync.kernel import Drift
 from kubeletdnat.sync.once import run_to_the_end
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
@@ -177,8 +178,9 @@ class TestOrderAndScope:
 
     def test_inspecting_runs_no_step_and_takes_no_lock(self, kernel):
         kernel.drift, kernel.unreadable = lacking(1), {Step.PEERS: "no wg"}
-        _, found = inspect(CONFIG, kernel, observed([node(1), node(2)]))
-        assert (found.drift, found.failures, found.network) == (lacking(1), kernel.unreadable, NETWORK)
+        nodes = {each.name: each for each in (node(1), node(2))}
+        found = Inspection(CONFIG, kernel, Snapshot(nodes, {}, frozenset(), "a test"))
+        assert (found.drift, found.unreadable, found.network) == (lacking(1), kernel.unreadable, NETWORK)
         assert (kernel.calls, kernel.lock.takings) == ([], 0)
 
 

@@ -1,7 +1,8 @@
-"""One HTTP connection through the `kubernetes` package, with raw responses and deadlines that hold."""
+"""One HTTP connection to the API server, with deadlines that hold."""
 
 import contextlib
 import http.client
+import json
 import socket
 import ssl
 import threading
@@ -12,9 +13,6 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import urllib3
-from kubernetes.client import Configuration
-from kubernetes.client.exceptions import ApiException
-from kubernetes.client.rest import RESTClientObject
 from urllib3 import exceptions
 
 from chains.addresses import Destination, parse_address
@@ -46,7 +44,7 @@ _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5),
 ]
-_TRANSPORT_ERRORS = (exceptions.HTTPError, http.client.HTTPException, ApiException, OSError, ValueError)
+_TRANSPORT_ERRORS = (exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 
 _Result = TypeVar("_Result")
 
@@ -62,10 +60,8 @@ class Connection:
         self._on_connect = on_connect
         self._server = without_userinfo(config.server)
         self._headers = _headers(config)
-        self._rest = RESTClientObject(_configuration(config))
-        if config.server.scheme == "https":
-            self._rest.pool_manager.connection_pool_kw["ssl_context"] = tls.context_for(config)
-        self._pool = self._rest.pool_manager.connection_from_url(self._server)
+        self._manager = _pool_manager(config)
+        self._pool = self._manager.connection_from_url(self._server)
         self._lock = threading.Lock()
         self._closed = False
         self._socket: socket.socket | None = None
@@ -123,13 +119,15 @@ class Connection:
         headers = self._headers.copy()
         if request.body is not None:
             headers["Content-Type"] = request.content_type or (_MERGE if request.method == "PATCH" else _JSON)
-        response: urllib3.BaseHTTPResponse = self._rest.request(
+        response = self._manager.urlopen(
             request.method,
             self._server + request.target,
+            redirect=False,
             headers=headers,
-            body=request.body,
-            _request_timeout=(min(self.config.connect_timeout, patience), patience),
-        ).response
+            body=None if request.body is None else json.dumps(request.body),
+            timeout=urllib3.Timeout(connect=min(self.config.connect_timeout, patience), read=patience),
+            preload_content=False,
+        )
         if 200 <= response.status < 300:
             return response
         body = b""
@@ -178,25 +176,23 @@ class Connection:
         return ApiError(f"{start}: {_describe(root)}")
 
 
-def _configuration(config: RestConfig) -> Configuration:
-    """Certificates stay out of it, because the package takes them only as files."""
-    # Empty proxy settings keep the package from reading the environment by its own rules.
-    configuration = Configuration(
-        host=without_userinfo(config.server), proxy="", no_proxy="", retries=False, connection_pool_maxsize=1
-    )
-    configuration.verify_ssl = not config.insecure
-    configuration.tls_server_name = config.server_name or None
-    configuration.socket_options = _SOCKET_OPTIONS
-    if (proxy := config.proxy) and proxy.scheme.startswith("socks"):
-        configuration.proxy = f"socks5h://{proxy.netloc}"  # as in Go, the proxy resolves the name
-    elif proxy:
-        configuration.proxy = without_userinfo(proxy)
-        if proxy.username:
-            login = f"{unquote(proxy.username, 'latin-1')}:{unquote(proxy.password or '', 'latin-1')}"
-            configuration.proxy_headers = urllib3.make_headers(proxy_basic_auth=login)
-        if proxy.scheme == "https":
-            configuration.proxy_ssl_context = tls.context_for(config)
-    return configuration
+def _pool_manager(config: RestConfig) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"retries": False, "socket_options": _SOCKET_OPTIONS}
+    if config.server.scheme == "https":
+        options |= {"ssl_context": tls.context_for(config), "server_hostname": config.server_name or None}
+        options["cert_reqs"] = ssl.CERT_NONE if config.insecure else ssl.CERT_REQUIRED
+    if not (proxy := config.proxy):
+        return urllib3.PoolManager(**options)
+    if proxy.scheme.startswith("socks"):
+        from urllib3.contrib.socks import SOCKSProxyManager
+
+        return SOCKSProxyManager(f"socks5h://{proxy.netloc}", **options)  # as in Go, it resolves the name
+    if proxy.username:
+        login = f"{unquote(proxy.username, 'latin-1')}:{unquote(proxy.password or '', 'latin-1')}"
+        options["proxy_headers"] = urllib3.make_headers(proxy_basic_auth=login)
+    if proxy.scheme == "https":
+        options["proxy_ssl_context"] = tls.context_for(config)
+    return urllib3.ProxyManager(without_userinfo(proxy), **options)
 
 
 def _headers(config: RestConfig) -> urllib3.HTTPHeaderDict:
@@ -232,7 +228,7 @@ def _read_body(response: urllib3.BaseHTTPResponse, limit: int, request: Request)
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """The error and those behind it: the package wraps urllib3's, which wraps the socket's."""
+    """The error and those behind it: urllib3's wrap the socket's."""
     causes = [error]
     while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
         causes.append(cause)
