@@ -84,11 +84,14 @@ def hosted():
         yield HostedCluster(lab)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def images(tmp_path_factory, worker_id):
     """Built once for all workers, for tests with the markers `kubelet` and `online`."""
     own = tmp_path_factory.getbasetemp()
-    return build_once(own if worker_id == "master" else own.parent)
+    built = build_once(own if worker_id == "master" else own.parent)
+    # Only the build needs the machine's network, whose addresses may be the lab's too.
+    with Lab() as lab, lab.host("nowhere").namespaces.network():
+        yield built
 
 
 def _api_of(request):

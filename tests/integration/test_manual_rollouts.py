@@ -181,7 +181,7 @@ def test_an_upgrade_replaces_every_pod_and_the_api_server_refuses_nobody(world):
         eventually(world.our_images, 120, equals=[NEW] * 3)
         eventually(world.what_works, 60, equals=BOTH)
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, world.workstation.naming_icmp():
         upgrading = pool.submit(upgrade)
         while not wait([upgrading], 0.01).done:
             world.workstation.dial(world.api.address, world.api.port).close()

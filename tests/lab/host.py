@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 import shlex
 import socket
 import subprocess
@@ -219,6 +220,18 @@ class Host:
     def dial(self, address: str, port: int, timeout: float | None = 10) -> "socket.socket":
         with self.namespaces.network():
             return socket.create_connection((address, port), timeout)
+
+    @contextmanager
+    def naming_icmp(self) -> Iterator[None]:
+        """Notes on a failure of the block which ICMP messages came meanwhile, and from whom."""
+        with self.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as icmp:
+            try:
+                yield
+            except OSError as error:
+                while select.select([icmp], [], [], 0)[0]:
+                    packet, (sender, _) = icmp.recvfrom(1500)
+                    error.add_note(f"ICMP type {packet[20]}, code {packet[21]}, from {sender}")
+                raise
 
     def stream(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Stream:
         """A connection to a listener that stays open. The timeout is for the handshake alone."""
