@@ -57,10 +57,9 @@ class Tally:
 
     def answered(self, key: str, seconds: float) -> None:
         if all(record.is_silent for record in self.records.values()):
-            # The fault may have been ours. The one in use gets its chance to return before we move.
+            # The fault may have been ours. The one in use gets its chance to call before we move.
             for record in self.records.values():
-                if record.round_trip is not None:
-                    record.misses, record.is_silent = _MISSES_OF_DOUBT, False
+                record.misses, record.is_silent = _MISSES_OF_DOUBT, False
         smoothed = self.records[key].round_trip
         self.records[key] = Record(0, seconds if smoothed is None else smoothed + (seconds - smoothed) / 8)
 

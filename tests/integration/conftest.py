@@ -2,10 +2,15 @@
 
 import pytest
 
-from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Lab, Topology
+from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Host, Lab, Topology
 from tests.lab.hosted import HostedCluster
 from tests.lab.image import build_once
 from tests.lab.mesh import Mesh
+
+# Kubernetes's programs then take much less CPU. The product passes it on to none of its own.
+Host.variables["GOGC"] = 400
+# No test loads a server so that it would queue, and the queues cost a sixth of its time.
+NO_QUEUES = "--enable-priority-and-fairness=false"
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def backend(request):
 @pytest.fixture(scope="session")
 def shared_api():
     with Lab() as lab:
-        yield ApiServer(lab.host("shared-api"))
+        yield ApiServer(lab.host("shared-api"), NO_QUEUES)
 
 
 @pytest.fixture
@@ -44,7 +49,7 @@ def api(shared_api):
 @pytest.fixture
 def private_api(lab):
     """An API server of the test's own, to stop or to damage. It costs seconds."""
-    return ApiServer(lab.host("api"))
+    return ApiServer(lab.host("api"), NO_QUEUES)
 
 
 @pytest.fixture

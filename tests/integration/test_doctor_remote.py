@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.integration.patient import EXTERNAL, INTERNAL, Patient
+from tests.lab import LAYOUTS
 from tests.lab.nodes import node
 
 SERVICES, SERVICES6 = "10.96.0.0/12", "fd00:96::/108"
@@ -32,6 +33,7 @@ def ends(lab, topology):
     return program
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_both_ends_follow_an_address_and_name_each_lost_rule(ends, backend):
     near, far = ends(*REMOTE, "--backend", backend)
     assert near.host.ask(WEBHOOK, 443) == "hosted"

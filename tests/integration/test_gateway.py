@@ -9,7 +9,7 @@ from ipaddress import ip_address
 import pytest
 
 from tests.integration.connects import begin_connect, who_answers
-from tests.lab import ACCESS_V4, ACCESS_V6, Answer, Kubermatic, consistently, eventually, link
+from tests.lab import ACCESS_V4, ACCESS_V6, LAYOUTS, Answer, Kubermatic, consistently, eventually, link
 from tests.lab.addresses import GATEWAY, TUNNEL_POD
 
 WORKER = ("10.1.1.11", "2001:db8::11")
@@ -69,6 +69,7 @@ def test_packets_follow_a_node_with_both_ends_ours(topology, api, dual, backend)
     assert topology.leaked() == 0
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_route_networks_are_masqueraded_and_no_others(topology, dual, backend):
     pod = topology.control_plane
     routed, others = ("172.25.0.7", "fd00:25::7"), ("172.26.0.7", "fd00:26::7")
@@ -106,6 +107,7 @@ def send_odd_packets(pod, address):
     return len(every_flags) + 2
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_an_access_address_without_a_node_is_not_forwarded(topology, dual, start, backend):
     pod = topology.control_plane
     arrived, forwarded = counter(topology.gateway), counter(topology.nodes)

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from tests.lab import ACCESS_V6, Answer, Switch, eventually, node
+from tests.lab import ACCESS_V6, LAYOUTS, Answer, Switch, eventually, node
 from tests.lab.addresses import GATEWAY
 
 
@@ -17,6 +17,7 @@ def node_routes(pod):
     return sorted(route["dst"] for route in routes if "/" not in route["dst"])
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_nodes_of_every_shape_are_reached(topology, api, dual, backend):
     pod = topology.control_plane
     topology.add_node("six", internal="2001:db8:1::11", external="2001:db8:e::11")

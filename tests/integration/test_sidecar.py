@@ -69,6 +69,7 @@ def test_heartbeats_resyncs_and_a_restart_write_nothing(topology, pod, api, star
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_signal_ends_it_cleanly_and_traffic_goes_on(topology, pod, start, number):
     topology.add_node("worker", internal="10.1.1.11")
     sidecar = start()

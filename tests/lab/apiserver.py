@@ -41,6 +41,7 @@ class ApiServer(Client):
         self.url = f"https://{address}:{port}"
         admin = self.authority.issue("admin", groups=["system:masters"])
         super().__init__(host, address, port, self.authority.certificate, admin)
+        host.on_close.append(self.hang_up)
         self._serials = itertools.count()
         self._links = itertools.count()
         self.admin_kubeconfig = self.kubeconfig_for(admin)
@@ -87,6 +88,7 @@ class ApiServer(Client):
     def stop(self) -> None:
         """Kills it, since a graceful end waits a minute for open watches. etcd stays."""
         self.process.kill()
+        self.hang_up()
 
     def restart(self) -> None:
         self.stop()

@@ -3,11 +3,13 @@
 import http.client
 import itertools
 import json
+import select
 import socket
 import ssl
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,8 @@ class ApiError(LabError):
 
 
 class Client:
+    keeps_connections = True  # a handshake costs both ends more than most requests
+
     def __init__(self, host: Host, address: str, port: int, authority: Path, identity: Identity) -> None:
         self.host = host
         self.address = address
@@ -35,6 +39,7 @@ class Client:
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.load_verify_locations(authority)
         self._tls.load_cert_chain(identity.certificate, identity.key)
+        self._idle: deque[http.client.HTTPConnection] = deque()
         self._beats = itertools.count(1)
 
     def connection(self, timeout: float = 120) -> http.client.HTTPConnection:
@@ -48,9 +53,30 @@ class Client:
 
     def request(self, method: str, path: str, body: object = None, content_type: str | None = None) -> Any:
         """The decoded response, or an `ApiError`. A PATCH is a JSON merge patch unless told otherwise."""
-        with closing(self.connection()) as connection:
+        connection = self._idle_connection() or self.connection()
+        try:
             data = _exchange(connection, method, path, body, content_type)
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        if not self.keeps_connections:
+            self.hang_up()
         return json.loads(data) if data.startswith(b"{") else data.decode()
+
+    def hang_up(self) -> None:
+        while connection := self._idle_connection():
+            connection.close()
+
+    def _idle_connection(self) -> http.client.HTTPConnection | None:
+        """One that the server has not closed."""
+        with suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                if connection.sock and not _is_readable(connection.sock):
+                    return connection
+                connection.close()
+        return None
 
     def apply(self, collection: str, body: Object) -> Object:
         """Creates or updates an object by server-side apply."""
@@ -105,6 +131,12 @@ class Client:
         patch = {"status": {"conditions": [{"type": "Ready", "lastHeartbeatTime": moment}]}}
         path = f"{NODES}/{name}/status"
         return self.request("PATCH", path, patch, "application/strategic-merge-patch+json")
+
+
+def _is_readable(connection: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _exchange(

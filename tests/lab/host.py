@@ -7,9 +7,10 @@ import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 from . import netfilter, release
@@ -39,12 +40,15 @@ ip link set lo up
 class Host:
     """Made by `Lab.host`. It starts with a loopback interface and no other."""
 
+    variables: ClassVar[dict[str, Argument]] = {"LANG": "C.UTF-8"}  # of every program
+
     def __init__(
         self, name: str, directory: Path, *, network_of: "Host | None" = None, mounts: str = _MOUNTS
     ) -> None:
         self.name = name
         self.directory = directory
         self.processes: list[Process] = []
+        self.on_close: list[Callable[[], None]] = []
         self.version = release.DEFAULT  # of the product, for what is started from now on
         self._bin = directory / "bin"
         self._bin.mkdir(parents=True)
@@ -60,6 +64,8 @@ class Host:
         return f"<Host {self.name}>"
 
     def close(self) -> None:
+        for action in self.on_close:
+            action()
         for process in self.processes:
             process.kill()
         self.namespaces.close()
@@ -124,7 +130,7 @@ class Host:
         self, argv: tuple[Argument, ...], env: Environment | None, cwd: Path | None, **streams: object
     ) -> subprocess.Popen:
         # Nothing is inherited: the user's KUBECONFIG and proxies must not reach the lab.
-        variables = {"PATH": self._path, "HOME": self.directory, "LANG": "C.UTF-8", **(env or {})}
+        variables = {"PATH": self._path, "HOME": self.directory, **self.variables, **(env or {})}
         return self.namespaces.popen(
             [str(word) for word in argv],
             cwd or self.directory,

@@ -52,6 +52,8 @@ def pods(api: ApiServer, namespace: str) -> list[Object]:
 class _InAPod(ApiServer):
     """Only the client. The seed's kubelet runs the server."""
 
+    keeps_connections = False  # or we would go on asking a pod that has been replaced
+
     def _set_up(self) -> None:
         pass
 
@@ -172,6 +174,7 @@ class TwoClusters:
             f"ADVERTISE_ADDRESS={_API_ADDRESS}",
             f"ETCD_SERVERS={ETCD_FOR_PODS}",
             "SERVICE_CIDR=10.96.0.0/24",
+            "GOGC=400",
         ]
         command = "/spec/template/spec/containers/0/command/-"
         own = {

@@ -12,18 +12,18 @@ _ANYTHING_TRUE: Any = object()
 def eventually(probe: Callable[[], T], timeout: float = 10, *, equals: Any = _ANYTHING_TRUE) -> T:
     """Calls `probe` until it gives a true value, or the value `equals`, and returns that value."""
     __tracebackhide__ = True
-    deadline = time.monotonic() + timeout
-    pause = 0.005
+    start, pause = time.monotonic(), 0.005
     while True:
-        late = time.monotonic() > deadline
+        elapsed = time.monotonic() - start
         value = probe()
         if value if equals is _ANYTHING_TRUE else value == equals:
             return value
-        if late:
+        if elapsed > timeout:
             wanted = "" if equals is _ANYTHING_TRUE else f", not {equals!r}"
             raise AssertionError(f"after {timeout} s, `{_describe(probe)}` still gives {value!r}{wanted}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+        # A probe can cost more than what it waits for, so a long wait asks seldom.
+        pause = min(pause * 1.5, max(0.1, elapsed / 10), 0.5)
 
 
 def consistently(probe: Callable[[], object], duration: float = 1) -> None:
@@ -36,7 +36,7 @@ def consistently(probe: Callable[[], object], duration: float = 1) -> None:
             raise AssertionError(f"after {elapsed:.2f} s, `{_describe(probe)}` gave {value!r}")
         if elapsed > duration:
             return
-        time.sleep(0.02)
+        time.sleep(0.05)
 
 
 def _describe(probe: Callable[[], object]) -> str:

@@ -304,6 +304,16 @@ def test_an_hour_with_a_tenth_of_the_checks_lost_silences_nobody(round_trip):
     )
 
 
+def test_when_the_first_gateway_finds_us_late_the_other_is_no_longer_taken_for_silent():
+    tally = checks.Tally()
+    tally.follow("ab")
+    for key in "ab" * 20:
+        tally.sent(key)
+    assert tally.health() == Health(set(), {"a", "b"})
+    tally.answered("b", 0.001)
+    assert tally.health() == Health({"b"}, set())
+
+
 @given(st.floats(0, 0.2), st.floats(0, 0.2))
 def test_an_outage_of_all_that_begins_and_ends_unevenly_gives_no_reason_to_move(earlier, later):
     verdicts = list(

@@ -1,26 +1,26 @@
 """Waits until the DaemonSet kubeletdnat-cleanup is ready. Helm waits for a hook only if that is a Job."""
 
+import json
 import sys
 import time
 
-from kubernetes import client, config
-from urllib3.exceptions import HTTPError
+from kubeletdnat.cluster.api.client import Client
+from kubeletdnat.errors import ApiError
 
 
 def trouble(namespace: str) -> str | None:
-    read = client.AppsV1Api().read_namespaced_daemon_set
+    path = f"/apis/apps/v1/namespaces/{namespace}/daemonsets/kubeletdnat-cleanup"
     try:
-        status = read("kubeletdnat-cleanup", namespace, _request_timeout=5).status
-    except (client.ApiException, HTTPError) as error:
-        # An uninstall has just restarted the API server.
-        return f"cannot ask the API server: {error}"
-    left = status.desired_number_scheduled - status.number_ready
-    if left or not status.observed_generation:
-        return f"{left} of {status.desired_number_scheduled} nodes were not cleaned: see docs/upgrading.md"
+        status = json.loads(client.call("GET", path, timeout=5))["status"]
+    except ApiError as error:
+        return str(error)  # an uninstall has just restarted the API server
+    left = status["desiredNumberScheduled"] - status["numberReady"]
+    if left or not status.get("observedGeneration"):
+        return f"{left} of {status['desiredNumberScheduled']} nodes were not cleaned: see docs/upgrading.md"
     return None
 
 
-config.load_incluster_config()
+client = Client(kubeconfig=None, context=None, master=None)
 deadline = time.monotonic() + int(sys.argv[2])
 while found := trouble(sys.argv[1]):
     if time.monotonic() > deadline:
