@@ -104,34 +104,6 @@ def newcomer(api, namespace, old):
     return eventually(new, 60)[0]
 
 
-@pytest.mark.parametrize("policy", ["Fail", "Ignore"])
-def test_a_control_plane_that_is_replaced_under_catch_all_webhooks_is_back_within_15_seconds(world, policy):
-    seed = world.seed.api
-    with CatchAll(world.api, {"namespace": "default", "name": "webhook"}, policy):
-        assert is_serving(world)
-        before, old = tenants_objects(world), pods(seed, SEED_NAMESPACE)
-
-        # The worst case: the old ones empty the Service `kubernetes`, and are gone before the new ones start.
-        eventually(lambda: world.api.request("GET", OWN_ENDPOINTS)["endpoints"], 30)
-        seed.request("PATCH", SCALE, {"spec": {"replicas": 0}})
-        eventually(lambda: not world.api.request("GET", OWN_ENDPOINTS)["endpoints"])
-        # Those that an earlier rollout removed may still serve the gateways' watches.
-        for pod in seed.request("GET", f"/api/v1/namespaces/{SEED_NAMESPACE}/pods")["items"]:
-            world.seed.kubelet.containerd.kill(pod)
-        seed.request("PATCH", SCALE, {"spec": {"replicas": len(old)}})
-        new = newcomer(seed, SEED_NAMESPACE, old)
-        eventually(lambda: world.readiness_of(new), 120)
-        listening = time.monotonic()
-        eventually(lambda: world.readiness_of(new), 120, equals=200)
-        up = time.monotonic()
-
-        eventually(lambda: is_serving(world), 90)
-        seconds = time.monotonic() - up
-        print(f"{policy}: back {seconds:.1f} s after /readyz, which took {up - listening:.1f} s")
-        assert seconds < 15
-        assert tenants_objects(world) == before
-
-
 def test_rollouts_that_cannot_reach_the_other_end_halt_and_the_old_pods_serve_on(world):
     gateways = (world.api, "kubeletdnat", "deployment/kubeletdnat-wireguard-gateway")
     replicas = (world.seed.api, SEED_NAMESPACE, "deployment/apiserver")
@@ -186,3 +158,32 @@ def test_an_upgrade_replaces_every_pod_and_the_api_server_refuses_nobody(world):
         while not wait([upgrading], 0.01).done:
             world.workstation.dial(world.api.address, world.api.port).close()
         upgrading.result()
+
+
+# Last, since Kubernetes's controllers then stay away from the API server for up to a minute.
+@pytest.mark.parametrize("policy", ["Fail", "Ignore"])
+def test_a_control_plane_that_is_replaced_under_catch_all_webhooks_is_back_within_15_seconds(world, policy):
+    seed = world.seed.api
+    with CatchAll(world.api, {"namespace": "default", "name": "webhook"}, policy):
+        assert is_serving(world)
+        before, old = tenants_objects(world), pods(seed, SEED_NAMESPACE)
+
+        # The worst case: the old ones empty the Service `kubernetes`, and are gone before the new ones start.
+        eventually(lambda: world.api.request("GET", OWN_ENDPOINTS)["endpoints"], 30)
+        seed.request("PATCH", SCALE, {"spec": {"replicas": 0}})
+        eventually(lambda: not world.api.request("GET", OWN_ENDPOINTS)["endpoints"])
+        # Those that an earlier rollout removed may still serve the gateways' watches.
+        for pod in seed.request("GET", f"/api/v1/namespaces/{SEED_NAMESPACE}/pods")["items"]:
+            world.seed.kubelet.containerd.kill(pod)
+        seed.request("PATCH", SCALE, {"spec": {"replicas": len(old)}})
+        new = newcomer(seed, SEED_NAMESPACE, old)
+        eventually(lambda: world.readiness_of(new), 120)
+        listening = time.monotonic()
+        eventually(lambda: world.readiness_of(new), 120, equals=200)
+        up = time.monotonic()
+
+        eventually(lambda: is_serving(world), 90)
+        seconds = time.monotonic() - up
+        print(f"{policy}: back {seconds:.1f} s after /readyz, which took {up - listening:.1f} s")
+        assert seconds < 15
+        assert tenants_objects(world) == before
