@@ -123,10 +123,10 @@ class TwoClusters:
             host.ip(f"route add default via {_ROUTER} dev eth0 onlink")
         self.internet.forward()
         self.internet.ip(f"route add 192.0.2.0/24 via {_SEED}")
-        # It has no route there in any case. A reset saves waiting for that.
-        self.internet.nft(
-            "table ip lab { chain arriving { type filter hook prerouting priority filter; "
-            "ip daddr 10.0.0.0/8 meta l4proto tcp reject with tcp reset; }; }\n"
+        # The internet has no route there in any case. A reset saves waiting for that.
+        self.seed.host.nft(
+            "table ip lab { chain passing { type filter hook forward priority filter; "
+            'oifname "eth0" ip daddr 10.0.0.0/8 ct state new meta l4proto tcp reject with tcp reset; }; }\n'
         )
         for interface in ("all", switch.name):
             self.internet.sysctl(f"net.ipv4.conf.{interface}.send_redirects", 0)
