@@ -11,6 +11,7 @@ from typing import Any
 from .programs import PATH, LabError, find
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_CLONE_FS = 0x200
 
 
 class Namespaces:
@@ -50,18 +51,18 @@ class Namespaces:
             try:
                 yield
             finally:
-                _setns(home.fileno())
+                _check(_libc.setns(home.fileno(), 0))
 
     def popen(self, argv: Sequence[str], cwd: os.PathLike[str] | str, **options: Any) -> subprocess.Popen:
         """Starts a program in all the namespaces, as our direct child."""
-        nsenter = [find("nsenter"), f"--target={self.pid}", "--net", "--mount", "--uts", f"--wdns={cwd}"]
 
         def start() -> subprocess.Popen:
-            # `nsenter --pid` would fork, and hide the program's pid and signals behind its own.
-            self._join("pid_for_children")
-            return subprocess.Popen([*nsenter, "--", *argv], start_new_session=True, **options)
+            _check(_libc.unshare(_CLONE_FS))  # or the thread could not have mounts of its own
+            for kind in ("net", "uts", "pid_for_children", "mnt"):  # the last hides our /proc
+                self._join(kind)
+            return subprocess.Popen(argv, cwd=cwd, start_new_session=True, **options)
 
-        # In a user namespace a thread cannot return to its PID namespace, so a disposable one goes.
+        # A thread cannot come back from all that, so a disposable one goes.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(start).result()
 
@@ -74,9 +75,9 @@ class Namespaces:
         if self._holder.returncode is not None:
             raise LabError("this host has been closed")
         with open(f"/proc/{self.pid}/ns/{kind}", "rb") as namespace:
-            _setns(namespace.fileno())
+            _check(_libc.setns(namespace.fileno(), 0))
 
 
-def _setns(descriptor: int) -> None:
-    if _libc.setns(descriptor, 0) != 0:
-        raise OSError(ctypes.get_errno(), f"setns: {os.strerror(ctypes.get_errno())}")
+def _check(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), f"cannot change namespaces: {os.strerror(ctypes.get_errno())}")

@@ -4,9 +4,11 @@ import http.client
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from .process import Process
 
@@ -19,8 +21,10 @@ class Metrics:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        families = text_string_to_metric_families(text)
-        self.samples = [sample for family in families for sample in family.samples]
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return _parse(self.text)
 
     def __getitem__(self, name: str) -> float:
         return self.value(name)
@@ -30,10 +34,16 @@ class Metrics:
 
     def value(self, name: str, /, **labels: str) -> float:
         """The sum of the series that have these labels. No such series is an error, never a zero."""
-        values = [s.value for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
+        # Parsing them all would be most of a wait's CPU time.
+        samples = _parse("".join(line for line in self.text.splitlines(True) if line.startswith(name)))
+        values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
         if not values:
             raise KeyError(f"no series {name} {labels or ''}")
         return sum(values)
+
+
+def _parse(text: str) -> list[Sample]:
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
 class Sidecar:
