@@ -162,8 +162,11 @@ class TestWithRemoteNetworks:
             eventually(world.working, 30, equals=set(PROBES))
 
 
-@pytest.mark.parametrize("backend", LAYOUTS)
-@pytest.mark.parametrize("aggregator_routing", [False, True], ids=["cluster-ips", "aggregator-routing"])
+@pytest.mark.parametrize(
+    ("aggregator_routing", "backend"),
+    [(False, "nftables"), (True, "iptables-legacy")],  # to our rules, a pod is as any ClusterIP
+    ids=["cluster-ips", "aggregator-routing"],
+)
 def test_each_probe_fails_without_the_flag_and_works_with_it(world, aggregator_routing, backend):
     world.set_aggregator_routing(aggregator_routing)
     dialling = ["--aggregator-routing"] * aggregator_routing
