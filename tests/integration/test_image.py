@@ -211,7 +211,8 @@ def test_kubectl_exec_crosses_the_wireguard_gateways_and_outlives_their_pods(clu
 def test_the_sidecar_component_programs_a_users_pod_and_not_even_its_first_call_enters_the_seed(
     cluster, deploy, tmp_path, variant, more
 ):
-    dial = f"nc -w 2 {NODE_ADDRESS} 10250 -e true && echo seed || echo elsewhere"
+    # The log has no order between its two streams.
+    dial = f"nc -w 2 {NODE_ADDRESS} 10250 -e true 2>/dev/null && echo seed || echo elsewhere"
     container = {"name": "own", "image": busybox.IMAGE, "command": ["sh", "-c", f"{dial}; sleep 600"]}
     earlier = container | {"name": "earlier", "command": ["sh", "-c", dial]}
     own = workload("Deployment", "run", container, initContainers=[earlier])
