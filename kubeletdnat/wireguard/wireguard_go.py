@@ -18,9 +18,8 @@ _START_SECONDS = 15.0
 _ANSWER_SECONDS = 10.0  # it may be busy with handshakes, on a tenth of a core
 _CREDENTIALS = struct.Struct("=iII")  # process, user and group
 _TUNSETIFF, _TUNSETPERSIST, _TUN_WITHOUT_PACKET_INFO = 0x400454CA, 0x400454CB, 0x1001
-# It takes 64 KiB for each packet in flight, and Go would keep as much again as garbage. With this, it and
-# we fit the shipped limit of 256 MiB.
-_MEMORY_LIMIT = "144MiB"
+# It takes 64 KiB for each packet in flight, and Go would keep as much again as garbage.
+_GARBAGE_PERCENT = "25"
 # As `--version` gives them. Debian 13's calls itself the first, and our image's adds a suffix.
 _CONFUSE_FAMILIES = {"v0.0.20230223", "v0.0.20250522"}
 
@@ -114,9 +113,9 @@ def confuses_families() -> bool:
 
 def _environment(carries_pods: bool) -> dict[str, str]:
     # On one core it spends less on each byte, and one cluster's download cannot take a whole seed node.
-    limits = {"GOMEMLIMIT": _MEMORY_LIMIT, "GOMAXPROCS": "" if carries_pods else "1"}
+    limits = {"GOMEMLIMIT": "", "GOMAXPROCS": "" if carries_pods else "1"}
     chosen = {name: os.environ.get(name, default) for name, default in limits.items()}
-    return {"WG_PROCESS_FOREGROUND": "1", "LOG_LEVEL": "error", **chosen}
+    return {"WG_PROCESS_FOREGROUND": "1", "LOG_LEVEL": "error", "GOGC": _GARBAGE_PERCENT, **chosen}
 
 
 def _listener(control: socket.socket) -> int:

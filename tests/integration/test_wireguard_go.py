@@ -99,6 +99,6 @@ def test_wireguard_go_has_limits_that_the_environment_overrides(needs_wireguard_
     for agent in started:
         agent.wait_ready()
 
-    assert limits(replica) == {"GOMEMLIMIT=144MiB", "GOMAXPROCS=1"}
-    assert limits(node) == {"GOMEMLIMIT=144MiB", "GOMAXPROCS="}
-    assert limits(gateway) == {"GOMEMLIMIT=1GiB", "GOMAXPROCS=4"}
+    assert limits(replica) == {"GOGC=25", "GOMEMLIMIT=", "GOMAXPROCS=1"}
+    assert limits(node) == {"GOGC=25", "GOMEMLIMIT=", "GOMAXPROCS="}
+    assert limits(gateway) == {"GOGC=25", "GOMEMLIMIT=1GiB", "GOMAXPROCS=4"}
