@@ -28,6 +28,8 @@ NodeChanges = Mapping[Address, bool]
 
 # Set on connections that we relay. It is a connection mark, so policy routing never sees it.
 RELAY_MARK = 0x2000
+# The packet mark of our own connects to an access address, by which a replica tries its gateways.
+TRIAL_MARK = 0x1000
 HEADER_BYTES = {4: 40, 6: 60}  # of IP and TCP together, by family
 
 
@@ -130,10 +132,12 @@ class _Common:
 class OutboundFrame(_Common):
     """Translates the TCP ports that this host dials, and masquerades what leaves by the interface."""
 
-    # TCP that no translation matches is mapped by the first of these that holds it, and has no other way out.
+    # TCP that no translation matches is mapped by the first of these that holds it.
     remapped: tuple[Remap, ...] = ()
+    confined: tuple[Network, ...] = ()  # what is translated into these has no way out but the interface
     exempt: tuple[Exemption, ...] = ()  # from translations and from `remapped`
     routed: tuple[Network, ...] = ()  # parts of `remapped` that enter the interface as they are
+    tried: tuple[Network, ...] = ()  # and those that do so only with `TRIAL_MARK`
     refuses: bool = False  # a translation may be `REFUSED`
     refused_networks: tuple[Network, ...] = ()  # where no translation matches
     seal: Seal | None = None

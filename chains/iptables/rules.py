@@ -21,6 +21,7 @@ from chains.addresses import (
 from chains.iptables.save import Chains
 from chains.ruleset import (
     RELAY_MARK,
+    TRIAL_MARK,
     FixedRule,
     Frame,
     NodeFrame,
@@ -43,6 +44,7 @@ _FLOW = re.compile(r"-d \S+ -p udp -m udp --sport \d+ (--dport \d+:\d+ -j DNAT .
 _OUR_CHAIN = re.compile(r"KDNAT-[0-9a-f]{4}-")
 _MARK = f"{RELAY_MARK:#x}"
 _IS_RELAYED = f"-m connmark --mark {_MARK}/{_MARK}"
+_SPARE_TRIALS = f"-m mark --mark {TRIAL_MARK:#x} -j RETURN"
 
 # A rule of ours in a built-in chain: that chain, and the rule.
 Hook = tuple[str, str]
@@ -287,6 +289,7 @@ def _remote(frame: OutboundFrame, family: int) -> list[FixedRule]:
     ]
     exempt = _exempt(frame, family, Purpose.EXEMPTION)
     routed = _to(frame.routed, family, "-j RETURN", Purpose.EXEMPTION)
+    routed += _to(frame.tried, family, _SPARE_TRIALS, Purpose.EXEMPTION)
     return [*exempt, FixedRule(f"-j {frame.chain}"), *routed, *rules] if rules else []
 
 
@@ -312,11 +315,10 @@ def _confine(frame: OutboundFrame, family: int) -> list[FixedRule]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
     leaving, drop_invalid = f"-o {frame.interface}", "-m conntrack --ctstate INVALID -j DROP"
     return [
-        *_to(
-            (onto for _, onto in frame.remapped), family, f"! {leaving} -m conntrack --ctstate DNAT -j DROP"
-        ),
+        *_to(frame.confined, family, f"! {leaving} -m conntrack --ctstate DNAT -j DROP"),
         FixedRule("-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN"),
         *_to(frame.routed, family, f"{leaving} -j RETURN"),
+        *_to(frame.tried, family, _SPARE_TRIALS),
         *_to((network for network, _ in frame.remapped), family, f"{leaving} -j DROP"),
         *_exempt(frame, family, Purpose.FILTER),
         *_to(frame.closed, family, f"{_dialled_here(frame)}{drop_invalid}"),

@@ -27,6 +27,7 @@ from chains.nftables.statements import (
     interface,
     mark,
     marked,
+    packet_mark,
     port,
     ports,
     rule,
@@ -34,6 +35,7 @@ from chains.nftables.statements import (
 )
 from chains.ruleset import (
     RELAY_MARK,
+    TRIAL_MARK,
     Balancer,
     FixedRule,
     Frame,
@@ -152,6 +154,7 @@ def _translate_dialled(frame: OutboundFrame) -> Iterator[Statement]:
             yield rule(destination_in(n, refused_name(n), with_port=True), dnat_to(closed_port(n)))
     for network in frame.routed:
         yield rule(address("daddr", network), RETURN, purpose=Purpose.EXEMPTION)
+    yield from _trials(frame, Purpose.EXEMPTION)
     for network, onto in frame.remapped:
         # Only a SYN: conntrack takes any packet of a stream that it has not seen before for a new connection.
         yield rule(address("daddr", network), SYN, dnat_prefix(onto), purpose=Purpose.PREFIX)
@@ -164,6 +167,11 @@ def _dialled_here(frame: OutboundFrame) -> Statement:
     return ports("tcp", "sport", frame.own_ports)
 
 
+def _trials(frame: OutboundFrame, purpose: Purpose) -> Iterator[Statement]:
+    for network in frame.tried:
+        yield rule(address("daddr", network), packet_mark(TRIAL_MARK), RETURN, purpose=purpose)
+
+
 def _exempt(frame: OutboundFrame, purpose: Purpose) -> Iterator[Statement]:
     for network, number in frame.exempt:
         to = [address("daddr", network)] if network else []
@@ -174,12 +182,13 @@ def _exempt(frame: OutboundFrame, purpose: Purpose) -> Iterator[Statement]:
 def _confine(frame: OutboundFrame) -> Iterator[Statement]:
     """Whatever the routes say, what is mapped leaves by the interface, and what is exempt does not."""
     outside = interface("oifname", frame.interface, negated=True)
-    for _, onto in frame.remapped:
-        yield rule(address("daddr", onto), outside, TRANSLATED, DROP)
+    for network in frame.confined:
+        yield rule(address("daddr", network), outside, TRANSLATED, DROP)
     yield rule(ESTABLISHED, RETURN)
     yield rule(TRANSLATED, RETURN)
     for network in frame.routed:
         yield rule(address("daddr", network), interface("oifname", frame.interface), RETURN)
+    yield from _trials(frame, Purpose.FILTER)
     for network, _ in frame.remapped:
         yield rule(address("daddr", network), interface("oifname", frame.interface), DROP)
     # An invalid packet is never translated, so it would go to whatever has its address in the seed.

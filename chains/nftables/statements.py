@@ -17,7 +17,7 @@ _IP = {4: "ip", 6: "ip6"}
 ADDRESS_BYTES = {4: 4, 6: 16}
 _ADDRESS_AT = {(4, "saddr"): 12, (4, "daddr"): 16, (6, "saddr"): 8, (6, "daddr"): 24}
 _PORT_AT = {"sport": 0, "dport": 2}
-_META = {"iifname": 6, "oifname": 7, "nfproto": 15, "l4proto": 16}
+_META = {"mark": 3, "iifname": 6, "oifname": 7, "nfproto": 15, "l4proto": 16}
 _TCP_FLAGS_AT, _FIN, _SYN, _RST, _ACK = 13, 0x01, 0x02, 0x04, 0x10
 _DNATTED = 0x20
 _CT_STATE, _CT_STATUS, _CT_MARK, _CT_DADDR = 0, 2, 3, {4: 20, 6: 22}
@@ -142,6 +142,10 @@ SYN = _tcp_flags("syn / syn,ack", _SYN | _ACK, vm.EQUAL, _SYN)
 CLOSING = _tcp_flags("fin,rst", _FIN | _RST, vm.UNEQUAL, 0)
 _LOAD_MARK = expression("ct", dreg=REGISTER, key=_CT_MARK)
 _STORE_MARK = expression("ct", sreg=REGISTER, key=_CT_MARK)
+
+
+def packet_mark(number: int) -> Statement:
+    return Statement(f"meta mark {number:#010x}", [vm.meta(_META["mark"]), vm.compare(_word(number))])
 
 
 def marked(bits: int) -> Statement:

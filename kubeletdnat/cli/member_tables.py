@@ -29,12 +29,20 @@ def lines(seen: Inspection) -> Iterator[list[Cell]]:
         else:
             yield ["No replica has a Lease."]
     if seen.gateways:
-        yield from [[], *table("GATEWAY POD STATE IN-USE ROUND-TRIP", map(_gateway_cells, seen.gateways))]
+        yield from [
+            [],
+            *table("GATEWAY POD STATE IN-USE ROUND-TRIP LANE", map(_gateway_cells, seen.gateways)),
+        ]
         yield [f"{count(seen.failovers, 'failover')} since the sidecar started."]
     for peer in (each.peer for each in seen.gateways if each.peer.disagreement):
         yield [(f"{peer.name} has other flags: ", "yellow"), f"{peer.differences}."]
     for gateway in (each for each in seen.gateways if each.trouble):
         yield [(f"{gateway.peer.holder or gateway.peer.name} has trouble: ", "red"), gateway.trouble]
+    for gateway in (each for each in seen.gateways if each.misses):
+        yield [
+            (f"{gateway.peer.holder or gateway.peer.name} does not get through to ", "red"),
+            gateway.misses,
+        ]
     if why := seen.desired.why_unreached:
         yield []
         yield [("No gateway reaches this replica: ", "red"), f"{why}."]
@@ -50,15 +58,26 @@ def _gateway_document(gateway: SeenGateway) -> dict[str, object]:
         "state": gateway.state,
         "inUse": gateway.is_in_use,
         "roundTripSeconds": gateway.round_trip,
+        "lanes": gateway.lanes,
+        "draining": gateway.is_draining,
+        "misses": gateway.misses or None,
         **({"otherFlags": gateway.peer.differences} if gateway.peer.disagreement else {}),
         "trouble": gateway.trouble or None,
     }
 
 
 def _gateway_cells(gateway: SeenGateway) -> list[Cell]:
-    peer, _, state, _, is_in_use, seconds = gateway
+    peer, _, state, _, is_in_use, seconds, *_ = gateway
     round_trip = "-" if seconds is None else f"{seconds * 1000:.1f}ms"
-    return [peer.name, peer.holder or "-", (state, _COLOURS[state]), "yes" if is_in_use else "no", round_trip]
+    lanes = (",".join(map(str, gateway.lanes)) or "-") + (" (draining)" if gateway.is_draining else "")
+    return [
+        peer.name,
+        peer.holder or "-",
+        (state, _COLOURS[state]),
+        "yes" if is_in_use else "no",
+        round_trip,
+        lanes,
+    ]
 
 
 def _replica_document(replica: SeenReplica) -> dict[str, object]:

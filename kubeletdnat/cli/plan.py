@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from chains.addresses import Destination
 from chains.ruleset import is_refusal
@@ -12,6 +13,7 @@ from kubeletdnat.doctor.findings import count
 from kubeletdnat.doctor.inspection import Inspection, inspect_all
 from kubeletdnat.host import routes, sysctls
 from kubeletdnat.plan.explain import NodeDiff, TranslationDiff, by_node
+from kubeletdnat.plan.gateways import Lane
 
 THERE_ARE_CHANGES = 3
 _MARKS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
@@ -21,7 +23,7 @@ _Other = tuple[str, str, str]
 
 
 def main(config: Config) -> int:
-    seen = inspect_all(config, read_cluster(config))
+    seen = inspect_all(config, read_cluster(config), steers=True)
     nodes, others = by_node(seen.whole_drift.rules.translations, seen.desired, config), list(_others(seen))
     if config.output == "json":
         print_json(_document(seen, nodes, others))
@@ -85,8 +87,24 @@ def _document(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> 
             for problem in problems
         ],
         **documents.remote_networks(desired, seen.config),
+        **({"lanes": _lanes(seen)} if desired.gateways.known else {}),
         **(captured if seen.config.remote_networks else {}),
     }
+
+
+def _lanes(seen: Inspection) -> list[dict[str, Any]]:
+    gateways = seen.desired.gateways
+    return [
+        {
+            "lane": lane,
+            "networks": sorted(map(str, each.lanes[lane])),
+            "gateway": each.name,
+            "open": lane == gateways.choice.lane,
+        }
+        for lane in (Lane.ZERO, Lane.ONE)
+        for each in gateways.known
+        if each.key == gateways.choice.holders[lane]
+    ]
 
 
 def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Iterator[Sequence[Cell]]:
@@ -104,6 +122,11 @@ def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Ite
         yield [("remote networks", "bold")]
         yield from ([f"    {network} by {transit}"] for network, transit in remote)
         yield from ([f"    kept local: {exemption}"] for exemption in desired.frame.exempt)
+    if lanes := _lanes(seen):
+        yield [("lanes", "bold")]
+    for each in lanes:
+        use = ", for new connections" if each["open"] else ""
+        yield [f"    {each['lane']} to {each['gateway']}{use}: {', '.join(each['networks'])}"]
     remarks = [f"route refused: {conflict}" for conflict in desired.routing.refusals] + [
         f"{name}: {problem}" for name, problems in sorted(desired.problems.items()) for problem in problems
     ]
@@ -119,7 +142,7 @@ def _lines(seen: Inspection, nodes: list[NodeDiff], others: list[_Other]) -> Ite
         [*(_action(entry) for diff in nodes for entry in diff.entries), *(action for _, action, _ in others)]
     )
     summary = ", ".join(f"{actions[action]} to {action}" for action in _MARKS) if actions else "No changes"
-    if actions or remarks or remote:
+    if actions or remarks or remote or lanes:
         yield []
     yield [(f"{summary}.", "bold"), f" {count(desired.rules, 'rule')} on {seen.backend}."]
 

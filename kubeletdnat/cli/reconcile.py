@@ -55,7 +55,7 @@ def main(config: Config) -> int:
 
     status, desired = run_to_the_end(sync), sync.desired
     wrote = list(dict.fromkeys(wrote + _written(status)))
-    before, now = _last_report(config, sync, snapshot), desired.gateways.report
+    before, now = _last_report(config, sync, snapshot), desired.gateways.choice.report
     # A gateway that leaves waits for the replicas whose Leases name it.
     if announcer and desired.gateways.known and now.gateway != before.gateway:
         announcer.renew(Report(False, now.gateway, before.failovers + now.failovers), snapshot.all_members)

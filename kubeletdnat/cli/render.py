@@ -14,6 +14,7 @@ from kubeletdnat.plan import routes
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
+from kubeletdnat.wireguard.steering import first_choice
 
 _FAMILY = {"iptables": 4, "ip6tables": 6}
 
@@ -25,7 +26,10 @@ def main(config: Config) -> int:
         raise InputError(
             f"--format {config.format} needs an IPv{family} --node-access-network; try --format {other}"
         )
-    desired = Planner(config).update(Observations.of_snapshot(read_cluster(config)))
+    planner = Planner(config)
+    desired = planner.update(Observations.of_snapshot(read_cluster(config)))
+    if desired.gateways.known:
+        desired = planner.update(Observations().set(first_choice("", desired.gateways.known)))
     if config.format == "json":
         print_json(_document(desired, config))
         return 0
@@ -41,7 +45,7 @@ def main(config: Config) -> int:
 
 
 def _document(desired: Desired, config: Config) -> dict[str, object]:
-    networks = routes.question(config).networks
+    _, networks, _, _, twins = routes.question(config)
     refused = [
         {**documents.destination(key), "node": desired.holders.get(key)}
         for key in sorted(desired.refused, key=Destination.sort_key)
@@ -54,7 +58,9 @@ def _document(desired: Desired, config: Config) -> dict[str, object]:
             for key in sorted(desired.translations.keys() - desired.refused, key=Destination.sort_key)
         ],
         **({"refused": refused} if refused else {}),
-        "routes": networks + (config.tunnel_networks if networks and desired.gateways.in_use else ()),
+        "routes": networks
+        + (config.tunnel_networks if networks and desired.has_gateway and config.role.dials else ())
+        + twins,
         **documents.remote_networks(desired, config),
         "peers": [
             documents.peer(peer) for peer in sorted(desired.peers.values(), key=lambda peer: peer.name)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 from typing import NoReturn
 
 from kubeletdnat.config import Config
@@ -17,13 +18,15 @@ def main(config: Config) -> NoReturn:
     if config.nodes_file is not None:
         raise InputError("run follows the API server and takes no --nodes; use reconcile for a file")
     controller = Controller(config)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: controller.stop())
     status = 1
     try:
-        controller.run()
-    except SystemExit:
+        with contextlib.suppress(SystemExit):
+            controller.run()
         log.info("stopping; the rules stay")
         status = 0
-        with contextlib.suppress(SystemExit):  # a second signal ends the wait
+        with contextlib.suppress(SystemExit):  # another signal ends the wait
             controller.leave()
     except ThreadDiedError as error:
         log.error("stopping; the rules stay", extra={"fields": {"error": str(error)}})

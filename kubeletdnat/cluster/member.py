@@ -14,6 +14,8 @@ ADDRESSES_ANNOTATION = "kubeletdnat.io/addresses"
 LEAVING_ANNOTATION = "kubeletdnat.io/leaving"
 GATEWAY_ANNOTATION = "kubeletdnat.io/gateway-in-use"
 FAILOVERS_ANNOTATION = "kubeletdnat.io/failovers"
+DRAINS_ANNOTATION = "kubeletdnat.io/drains"
+LANES_ANNOTATION = "kubeletdnat.io/lanes"
 HEARS_ANNOTATION = "kubeletdnat.io/hears"
 WAITING_ANNOTATION = "kubeletdnat.io/waiting"
 TROUBLE_ANNOTATION = "kubeletdnat.io/trouble"
@@ -39,6 +41,7 @@ class Report(msgspec.Struct, frozen=True):
     trouble: str = ""  # why one of its steps fails
     asks: tuple[str, ...] = ()  # a replica wants to know where some access addresses lead
     maps: tuple[str, ...] = ()  # a gateway's answers. `plan/doubts.py` has the form of both
+    drains: tuple[str, ...] = ()  # the keys of the gateways that a replica has left, and still has streams on
 
     def annotations(self) -> dict[str, str]:
         """An empty value stands for no annotation."""
@@ -51,6 +54,7 @@ class Report(msgspec.Struct, frozen=True):
             TROUBLE_ANNOTATION: self.trouble[:LONGEST_TROUBLE],
             ASKS_ANNOTATION: ",".join(self.asks[:MOST_LISTED]),
             MAPS_ANNOTATION: ",".join(self.maps[:MOST_LISTED]),
+            DRAINS_ANNOTATION: ",".join(self.drains),
         }
 
 
@@ -67,6 +71,7 @@ class Member(msgspec.Struct, frozen=True):
     report: Report = Report()
     settings: str = ""  # those that both ends must share, as unchecked text. Version 0.1 announces none
     posted: str = ""  # when, by its own clock, it last wrote on its board, while that stands in for its Lease
+    has_lane_1: bool = False  # a gateway maps the twin networks too
 
     @property
     def is_on_board(self) -> bool:
@@ -123,8 +128,10 @@ def decode_member(raw: Json, kind: type[Member] = Member) -> tuple[str, Member]:
             trouble=notes.get(TROUBLE_ANNOTATION, "")[:LONGEST_TROUBLE],
             asks=_listed(notes.get(ASKS_ANNOTATION, "")),
             maps=_listed(notes.get(MAPS_ANNOTATION, "")),
+            drains=_listed(notes.get(DRAINS_ANNOTATION, "")),
         ),
         settings=notes.get(SETTINGS_ANNOTATION, ""),
+        has_lane_1="1" in _listed(notes.get(LANES_ANNOTATION, "")),
     )
 
 

@@ -5,6 +5,7 @@ import msgspec
 # What a mesh member publishes about itself, on its Node or its Lease. These names are a stored format.
 KEY_ANNOTATION = "kubeletdnat.io/public-key"
 ENDPOINT_ANNOTATION = "kubeletdnat.io/endpoint"
+OTHER_ENDPOINTS_ANNOTATION = "kubeletdnat.io/other-endpoints"
 PORT_ANNOTATION = "kubeletdnat.io/listen-port"
 
 
@@ -19,6 +20,7 @@ class Announcement(msgspec.Struct, frozen=True, gc=False):
     key: str = msgspec.field(default="", name=KEY_ANNOTATION)
     endpoint: str = msgspec.field(default="", name=ENDPOINT_ANNOTATION)
     port: str = msgspec.field(default="", name=PORT_ANNOTATION)
+    other_endpoints: str = msgspec.field(default="", name=OTHER_ENDPOINTS_ANNOTATION)  # only of a replica
 
     def annotations(self) -> dict[str, str | None]:
         """None stands for no annotation, as in a merge patch."""

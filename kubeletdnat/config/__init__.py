@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from chains.addresses import Destination, Network, host_network, is_within, overlap, parse_destination
 from chains.ruleset import Exemption, Remap
-from kubeletdnat.config import remote, values
+from kubeletdnat.config import remote, twins, values
 from kubeletdnat.config.role import CONTROL_PLANE, ROLES, Role
 from kubeletdnat.config.selector import Selector
 from kubeletdnat.errors import InputError
@@ -161,6 +161,9 @@ class Config:
     member_ttl: float = _flag(
         "--member-ttl DURATION", values.period, 300.0,
         "how long peers keep a replica or gateway that neither renews its Lease nor is heard; default: 5m")
+    drain_timeout: float = _flag(
+        "--drain-timeout DURATION", values.duration, 20.0,
+        "how long a leaving gateway goes on carrying its streams; default: 20s")
 
     # Logs
     log_format: str | None = _flag(
@@ -263,6 +266,20 @@ class Config:
     @cached_property
     def transit_networks(self) -> tuple[Network, ...]:
         return tuple(transit for _, transit in self.remote_networks)
+
+    @cached_property
+    def twins(self) -> tuple[Remap, ...]:
+        """From each network of lane 0 to that of lane 1. With none, there is only lane 0."""
+        if not self.wireguard or self.role.has_node or (self.role.dials and self.no_routes):
+            return ()
+        kept = [network for network, _ in self.kept_local if network]
+        remapped = [network for remap in self.remote_networks for network in remap]
+        used = (*self.access_networks, *self.routed_networks, *self.tunnel_networks, *remapped, *kept)
+        return twins.derive(self.access_networks, self.transit_networks, used)
+
+    @cached_property
+    def twin_networks(self) -> tuple[Network, ...]:
+        return tuple(twin for _, twin in self.twins)
 
     @cached_property
     def kept_local(self) -> tuple[Exemption, ...]:

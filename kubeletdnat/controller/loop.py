@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import NoReturn
 
 from chains.errors import KernelError
 from kubeletdnat import __version__
@@ -38,7 +37,7 @@ from kubeletdnat.sync.round import Round
 # Every tool has a shorter deadline, so a round that takes longer than this is stuck.
 LONGEST_ROUND = 600.0
 FULL_READ_PERIOD = 3600.0
-_RETRY_PAUSE = 1.0
+_RETRY_PAUSE, _DRAIN_LOOK_PERIOD = 1.0, 0.1
 # While there is no list, as without our role, webhooks must work all the same: one may guard the mending.
 _PREPARE_PERIOD = 2.0
 
@@ -49,7 +48,7 @@ class Controller:
     def __init__(self, config: Config) -> None:
         self._config, self._client = config, connect(config)
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
-        self._kernel = Kernel(config, makes_key=True)
+        self._kernel = Kernel(config, makes_key=True, is_patient=True)
         self._round = Round(config, self._kernel)
         self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
         self._sources = Sources(config, self._client, self._kernel.public_key, self._metrics, self._health)
@@ -59,20 +58,28 @@ class Controller:
         # Where nothing announces damage to our rules, the repair too must fall within the period.
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
         self._next_resync = self._next_full_read = math.inf
-        self._has_begun = self._has_turned_ready = False
+        self._has_begun = self._has_turned_ready = self._is_asked_to_leave = False
         if config.log_debug:
             importlib.import_module("deepdiff")  # now, since descriptors may be short when it is needed
 
-    def run(self) -> NoReturn:
+    def run(self) -> None:
+        """Returns only once a gateway that was asked to leave has drained."""
         self._start()
         self._wait_for_the_cluster()
         alive = self._health.pulse("sync")
         self._next_resync = time.monotonic() + self._resync_period
         self._next_full_read = time.monotonic() + FULL_READ_PERIOD
-        while True:
+        while not (self._is_asked_to_leave and self._mesh and self._mesh.drain(self._round.status.lost)):
             alive(self._config.resync_period + LONGEST_ROUND)
-            ready = self._sleep(min(self._round.next_due(), self._next_resync), self._events)
-            self._turn(ready)
+            next_look = time.monotonic() + _DRAIN_LOOK_PERIOD if self._is_asked_to_leave else math.inf
+            self._turn(self._sleep(min(self._round.next_due(), self._next_resync, next_look), self._events))
+
+    def stop(self) -> None:
+        """For a signal's handler. A gateway drains first, unless this is the second signal."""
+        if self._is_asked_to_leave or not (self._mesh and self._mesh.must_drain):
+            sys.exit(0)
+        self._is_asked_to_leave = True
+        self._inbox.wake()
 
     def leave(self) -> None:
         """Before the process ends."""
@@ -85,6 +92,7 @@ class Controller:
             observations, since = self._inbox.take()
             self._metrics.observed(since)
             self._round.observe(observations)
+        self._round.hear_tunnel()
         if self._next_resync <= now:
             self._resync(now)
         for source in ready:
@@ -95,8 +103,8 @@ class Controller:
         status = self._round.run(now)
         self._metrics.record(status, time.monotonic() - now)
         self._sources.follow(status)
-        if news := self._round.news():
-            self._round.observe(news)
+        if self._round.hear_tunnel():
+            self._inbox.wake()  # the status must tell, even if no step is due
         if not self._has_begun and status.is_programmed and self._round.desired.has_joined:
             self._begin()
         if self._has_begun and not self._has_turned_ready and (not self._mesh or self._mesh.is_ready):
@@ -138,6 +146,12 @@ class Controller:
         if self._config.wireguard and self._config.role.relays:
             flags = sys.argv[2:]  # after `run`
             self._threads.start("consultation", partial(consultation.serve, self._config.interface, flags))
+        if self._config.wireguard:
+            tunnel, failed = self._kernel.tunnel, partial(self._metrics.failed, Step.FLOWS)
+            self._metrics.gauges.read_round_trips = tunnel.round_trips
+            self._threads.start(
+                "tunnel", partial(tunnel.run, self._inbox.wake, failed, self._health.pulse("tunnel"))
+            )
         for name, loop in self._sources.loops().items():
             self._threads.start(name, loop)
 

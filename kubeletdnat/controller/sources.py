@@ -14,11 +14,9 @@ from kubeletdnat.config import Config
 from kubeletdnat.controller.inbox import Inbox
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
-from kubeletdnat.plan import gateways
 from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.sync.status import Status
-from kubeletdnat.wireguard.checks import Checker
 from kubeletdnat.wireguard.membership import Listener, Membership, Standing
 
 T = TypeVar("T", bound=watch.Named)
@@ -36,7 +34,6 @@ class Sources:
             if public_key
             else None
         )
-        self._checker = Checker(config.interface) if public_key else None
 
     def loops(self) -> dict[str, Callable[[], None]]:
         """Each needs a thread. By name."""
@@ -47,15 +44,11 @@ class Sources:
             loops |= mesh.roster.watches()
             loops["announce"] = partial(mesh.keep_announcing, self._health.pulse("announce"))
             loops["expiry"] = partial(mesh.roster.keep_expiring, self._health.pulse("expiry"), mesh.bury)
-        if self._checker:
-            loops["checks"] = partial(self._checker.run, self._hear_health, self._health.pulse("checks"))
-            self._metrics.gauges.read_round_trips = self._checker.round_trips
         return loops
 
     def follow(self, status: Status) -> None:
-        """What we check and announce depends on the last round."""
-        if self.mesh and self._checker and status.is_programmed:
-            self._checker.follow(status.gateways.known)
+        """What we announce depends on the last round."""
+        if self.mesh and status.is_programmed:
             troubles = [f"{step}: {error}" for step, error in status.failures.items()] + [*status.refusals]
             report = msgspec.structs.replace(
                 status.report, hears=tuple(sorted(status.hears)), trouble="; ".join(troubles)
@@ -65,9 +58,6 @@ class Sources:
     def poll(self, observations: Observations) -> Observations:
         """Adds what has no thread to deliver it."""
         return observations.set(ApiServer(self._client.endpoints()))
-
-    def _hear_health(self, health: gateways.Health) -> None:
-        self.inbox.put(gateways.Health, {"": health})
 
     def _hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
         self.inbox.put(Node, changes)

@@ -15,11 +15,11 @@ from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.doctor.subject import Question, look_up
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.dial import is_routed_into
+from kubeletdnat.plan import routes
 from kubeletdnat.plan.calls import Call, calls_to
 from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Route
-from kubeletdnat.plan.routes import networks_beyond
 from kubeletdnat.plan.topology import PeerKind
 from kubeletdnat.sync.kernel import Drift, Kernel
 from kubeletdnat.sync.outcomes import Step
@@ -63,8 +63,9 @@ class Evidence(Inspection):
     @property
     def beyond(self) -> tuple[Network, ...]:
         """Those that belong in the tunnel. A replica checks its gateways in the member network."""
-        has_gateway = self.desired.gateways.in_use or self.key_in_use
-        return networks_beyond(self.config) + (self.config.tunnel_networks if has_gateway else ())
+        config, has_gateway = self.config, self.desired.gateways.choice.in_use or self.found.in_use
+        twins = () if self.desired.routing.why_no_twins else routes.question(config).twins
+        return routes.networks_beyond(config) + (config.tunnel_networks if has_gateway else ()) + twins
 
     def goes_by_gateway(self, sent_to: Address) -> bool:
         """On a replica: whether no node's agent takes it."""

@@ -1,6 +1,7 @@
 """Have the gateways and the replicas found each other?"""
 
-from chains.addresses import is_within
+from collections.abc import Iterator
+
 from kubeletdnat.doctor import far_end, reach
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, skipped, warning
@@ -63,11 +64,7 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
         return broken("this replica has no Lease, so no gateway knows of it", _ANNOUNCE)
     if not (in_use := evidence.gateway_in_use):
         return broken(f"no gateway that has a Lease is in use on {evidence.config.interface}", RESTORE)
-    # The plan may be about to move these to another gateway.
-    peer, own = desired.peers[in_use.peer.key], evidence.config.tunnel_networks
-    chosen = desired.peers[desired.gateways.in_use or peer.key]
-    wanted = peer.allowed | {net for net in chosen.allowed if not is_within(net, own)}
-    found = reach.misconfigured(evidence, [peer._replace(name=str(in_use), allowed=wanted)])
+    found = reach.misconfigured(evidence, [desired.peers[in_use.peer.key]._replace(name=str(in_use))])
     if found or in_use.is_answering:
         return found
     if spare := next((each for each in gateways if each.is_answering), None):
@@ -83,12 +80,19 @@ def _without_a_way(evidence: Evidence) -> Finding | None:
 def _describe(evidence: Evidence) -> Finding:
     ordered = sorted(evidence.gateways, key=lambda each: (not each.is_in_use, each.is_answering))
     more = [f"{len(ordered) - 4} more"] if len(ordered) > 4 else []
-    detail = "; ".join([*map(_told, ordered[:4]), *more, count(evidence.failovers, "failover")])
+    detail = "; ".join(
+        [*map(_told, ordered[:4]), *more, count(evidence.failovers, "failover"), *_lanes(ordered)]
+    )
     if silent := next((each for each in ordered if not each.is_answering), None):
         return warning(
             detail,
             f"{far_end.announced(evidence, silent)}Run doctor in {silent}. "
             f"{_EXPIRES}{reach.affinity_hint(evidence)}",
+        )
+    if failing := next((each for each in ordered if each.misses), None):
+        return warning(
+            f"{detail}; {failing} does not get through to {failing.misses}, and another gateway does",
+            f"{far_end.announced(evidence, failing)}Run doctor in {failing}.",
         )
     if troubled := next((each for each in ordered if each.trouble), None):
         return warning(f'{detail}; {troubled} has trouble: "{troubled.trouble}"', "Mend what it names.")
@@ -96,15 +100,32 @@ def _describe(evidence: Evidence) -> Finding:
         return warning(detail, "The sidecar moves as soon as a gateway that stays answers. Start one.")
     if unusable := _unusable(evidence):
         return warning(f"{detail}; {first_of(unusable)}", _SAME_FLAGS)
+    if why := _why_one_lane(evidence):
+        return ok(f"{detail}; a failover would reset streams, since {why}")
     return ok(detail)
+
+
+def _why_one_lane(evidence: Evidence) -> str:
+    config = evidence.config
+    if config.no_routes:
+        return "--no-routes leaves lane 1 without a route"
+    if not config.twins:
+        return "the flags leave no room for lane 1's networks"
+    older = (f"{each} does not map lane 1" for each in evidence.gateways if not each.lease.has_lane_1)
+    return evidence.desired.routing.why_no_twins or next(older, "")
 
 
 def _told(gateway: SeenGateway) -> str:
     answer = "is silent" if gateway.round_trip is None else f"answers in {gateway.round_trip * 1000:.1f} ms"
     use = "is in use" if gateway.is_in_use else "stands by"
-    return (
-        f"{gateway} {'is leaving' if gateway.is_answering and gateway.peer.is_leaving else use} and {answer}"
-    )
+    use = "is leaving" if gateway.is_answering and gateway.peer.is_leaving else use
+    return f"{gateway} {use} and {answer}"
+
+
+def _lanes(gateways: list[SeenGateway]) -> Iterator[str]:
+    for gateway in (each for each in gateways if each.lanes):
+        lanes, name = " and ".join(map(str, gateway.lanes)), gateway.peer.holder or gateway.peer.name
+        yield f"{name} is on lane {lanes}{', with streams to drain' if gateway.is_draining else ''}"
 
 
 def check_replicas(evidence: Evidence) -> Finding:

@@ -1,19 +1,19 @@
 """One reading of the cluster and of the kernel, from which `plan`, `status` and `doctor` all start."""
 
 import time
-from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from ipaddress import ip_network
 
 from chains.addresses import Address, Network, is_within
 from chains.errors import KernelError
-from chains.ruleset import Purpose
+from chains.ruleset import Purpose, remap_address
 from kubeletdnat.cluster.member import Gateway
 from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.members import SeenGateway, SeenReplica
 from kubeletdnat.plan.desired import NodePlan
+from kubeletdnat.plan.gateways import Lane
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.plan.topology import Peer
@@ -21,31 +21,30 @@ from kubeletdnat.sync import captured
 from kubeletdnat.sync.kernel import Drift, Kernel
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.wireguard import wg
-from kubeletdnat.wireguard.checks import Checker
 
 
 class Inspection:
     """It changes nothing, and takes no lock."""
 
-    def __init__(self, config: Config, kernel: Kernel, snapshot: Snapshot | None) -> None:
+    def __init__(
+        self, config: Config, kernel: Kernel, snapshot: Snapshot | None, *, steers: bool = False
+    ) -> None:
+        """If it `steers`, the plan has the gateway that we would choose, and not the one that is in use."""
         observations = Observations.of_snapshot(snapshot) if snapshot else Observations()
         self.config, self.network = config, kernel.routes.read()
         self.backend, self.why_backend = kernel.choice.backend.name, kernel.choice.why
         planner = Planner(config, kernel.public_key)
-        for each in (kernel.inherited, observations, Observations().set(self.network)):
+        tunnel, self.found = kernel.tunnel, kernel.tunnel.choice  # as the kernel has it
+        for each in (Observations().set(self.found), observations, Observations().set(self.network)):
             self.desired = planner.update(each)
-        self._round_trips: Mapping[str, float] = {}
-        if known := self.desired.gateways.known:
-            with closing(Checker(config.interface)) as checker:
-                checker.follow(known)
-                self.desired = planner.update(Observations().set(checker.run_once()))
-                self._round_trips = checker.round_trips()
+        tunnel.observe(self.desired)
+        if (choice := tunnel.examine(steers=steers)) != self.found:
+            self.desired = planner.update(Observations().set(choice))
 
         kernel.reframe(self.desired.frame)
         self.whole_drift, self.unreadable = kernel.compare(self.desired, Step)
         self.captured = captured.by_remote_networks(self.desired)
-        # As the kernel has them, which the plan may be about to change.
-        self.peers, self.key_in_use = kernel.peers.live, kernel.peers.gateway
+        self.peers, self._round_trips = tunnel.peers.live, tunnel.round_trips()
         self.all_nodes = [self.desired.nodes[name] for name in sorted(self.desired.nodes)]
         self.all_peers = sorted(self.desired.peers.values(), key=lambda peer: peer.name)
 
@@ -70,17 +69,21 @@ class Inspection:
 
     @cached_property
     def gateways(self) -> list[SeenGateway]:
-        found = self.desired.gateways._replace(in_use=self.key_in_use)
+        gateways, found, choice = self.desired.gateways, self.found, self.desired.gateways.choice
+        drains = self.own_lease.report.drains if self.own_lease else ()
         return [
             SeenGateway(
                 peer,
                 self._gateway_leases[peer.key],
-                found.state(peer),
-                is_answering=peer.key in found.health.answering,
+                gateways.state(peer),
+                is_answering=peer.key in choice.health.answering,
                 is_in_use=peer.key == found.in_use,
                 round_trip=self._round_trips.get(peer.key),
+                lanes=[lane for lane in found.lanes_of(peer.key) if lane != Lane.ROUTED],
+                is_draining=peer.key in drains,
+                misses=choice.health.failing.get(peer.key, ""),
             )
-            for peer in found.known
+            for peer in gateways.known
         ]
 
     @property
@@ -89,7 +92,9 @@ class Inspection:
 
     def is_carried(self, network: Network) -> bool:
         """Whether the interface sends it to a gateway, unless a node has a part of it."""
-        live = self.peers.get(self.key_in_use or "")
+        live, twins = self.peers.get(self.found.in_use or ""), self.config.twins
+        if self.found.lane == Lane.ONE and (twin := remap_address(network.network_address, twins)):
+            network = ip_network((twin, network.prefixlen))
         return bool(live and is_within(network, live.allowed))
 
     @cached_property
@@ -112,9 +117,9 @@ class Inspection:
         return bool(live and wg.handshake_state(live, time.time()) == "fresh")
 
 
-def inspect_all(config: Config, snapshot: Snapshot) -> Inspection:
+def inspect_all(config: Config, snapshot: Snapshot, *, steers: bool = False) -> Inspection:
     """For `plan` and `status`, which say nothing unless all could be read."""
-    seen = Inspection(config, Kernel(config), snapshot)
+    seen = Inspection(config, Kernel(config), snapshot, steers=steers)
     for failure in seen.unreadable.values():
         raise KernelError(failure)
     return seen

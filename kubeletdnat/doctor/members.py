@@ -5,7 +5,7 @@ from typing import NamedTuple
 from chains.addresses import Destination
 from kubeletdnat.cluster.api.failures import one_line
 from kubeletdnat.cluster.member import Member
-from kubeletdnat.plan.gateways import GatewayPeer
+from kubeletdnat.plan.gateways import GatewayPeer, Lane
 from kubeletdnat.plan.topology import NOWHERE, Peer
 from kubeletdnat.wireguard import wg
 
@@ -19,6 +19,9 @@ class SeenGateway(NamedTuple):
     is_answering: bool
     is_in_use: bool
     round_trip: float | None
+    lanes: list[Lane]
+    is_draining: bool
+    misses: str  # something that another gateway reaches
 
     @property
     def trouble(self) -> str:
@@ -51,12 +54,11 @@ def _named(name: str, holder: str) -> str:
 
 
 def announced(peer: Peer) -> Destination | None:
-    return None if peer.endpoint == NOWHERE else peer.endpoint or peer.balancer
+    return None if peer.endpoint == NOWHERE else peer.endpoint or next(iter(peer.balancers), None)
 
 
 def current(peer: Peer, live: wg.LivePeer | None) -> Destination | None:
     """The port of a flow never leaves this host, so it would mislead."""
     if not (live and live.endpoint) or live.endpoint == NOWHERE:
         return None
-    is_flow = peer.balancer and peer.balancer.address == live.endpoint.address
-    return peer.balancer if is_flow else live.endpoint
+    return next((end for end in peer.balancers if end.address == live.endpoint.address), live.endpoint)

@@ -2,12 +2,13 @@
 
 import time
 
+from chains.addresses import Network
 from kubeletdnat.doctor import black_hole, far_end, members
 from kubeletdnat.doctor.evidence import RESTORE, Evidence
 from kubeletdnat.doctor.findings import Finding, broken, count, first_of, ok, sample, skipped, warning
 from kubeletdnat.observe.dial import Verdict, dial
 from kubeletdnat.plan.calls import Call, calls_to
-from kubeletdnat.plan.gateways import carried
+from kubeletdnat.plan.gateways import lanes
 from kubeletdnat.plan.longest_prefix import Prefixes
 from kubeletdnat.plan.topology import Peer, PeerKind
 from kubeletdnat.plan.unreached import NO_AFFINITY
@@ -56,7 +57,7 @@ def _passed_over(evidence: Evidence, detail: str) -> Finding | None:
     """A node cannot tell such a replica from one that has gone. But a rollout leaves only older ones."""
     replicas = evidence.replicas
     found = [replica for replica in replicas if replica.is_found]
-    endpoints = {replica.endpoint for replica in found if replica.peer and replica.peer.balancer}
+    endpoints = {replica.endpoint for replica in found if replica.peer and replica.peer.balancers}
     if not (missed := [each for each in replicas if not each.is_found and each.endpoint in endpoints]):
         return None
     newest = max(missed, key=lambda replica: replica.lease.created)
@@ -84,8 +85,8 @@ def misconfigured(evidence: Evidence, peers: list[Peer]) -> Finding | None:
             return broken(f"the peer {peer.name} lacks the allowed IPs {min(map(str, lacking))}", RESTORE)
     # WireGuard sends a packet to the peer with the longest prefix, and takes answers from no other.
     owners = Prefixes({prefix: peer.name for peer in planned.values() for prefix in peer.allowed})
-    # The gateway in use keeps these until the sidecar moves them.
-    held = {evidence.key_in_use: carried(evidence.config)}
+    # A gateway keeps its lane until the sidecar moves that.
+    held = dict.fromkeys(evidence.found.holders, frozenset[Network]().union(*lanes(evidence.config)))
     stolen = [
         f"{planned[key].name if key in planned else 'an unknown peer'} is allowed {prefix}, "
         f"which belongs to {owner}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from chains.addresses import Destination, Network, parse_destination
-from chains.ruleset import Remap
+from chains.ruleset import Remap, remap_address
 from kubeletdnat.cluster import services
 from kubeletdnat.cluster.services import Reader, Reference, Service
 from kubeletdnat.cluster.snapshot import connect
@@ -98,7 +98,8 @@ def _behind_services(
 
 def _at_address(asked: Destination, seen: Inspection, is_routed: IsRouted) -> Subject:
     desired, config, (address, port) = seen.desired, seen.config, asked
-    # A packet capture shows transit addresses.
+    # A packet capture shows transit addresses, and twins.
+    address = remap_address(address, (Remap(twin, network) for network, twin in config.twins)) or address
     for network, transit in config.remote_networks:
         if address in transit:
             address = Remap(transit, network).apply(address)

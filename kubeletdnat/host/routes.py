@@ -59,10 +59,11 @@ def describe(route: Route, link: Link | None) -> str:
 
 def read(netlink: Netlink, question: Question) -> tuple[LocalNetwork, set[Route], set[Route]]:
     """With our routes to networks, and to nodes. Of other programs' routes, few are decoded and kept."""
-    interface, networks, is_about_the_pod, remote = question
+    interface, networks, is_about_the_pod, remote, twins = question
+    networks += twins
     tunnel = netlink.link(interface)
     servers = _name_servers() if is_about_the_pod else []
-    transits = [transit for _, transit in remote]
+    transits = [*(transit for _, transit in remote), *twins]
     inner = [*map(host_network, servers), *transits]
     around = [each.supernet(n) for each in inner for n in range(each.prefixlen + 1)]
     exact = {(int(net.network_address), net.prefixlen) for net in (*networks, *around)} | {(0, 0)}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from chains.addresses import SOCKET_FAMILY, Address, Destination, parse_address
 from chains.conntrack import Conntrack
+from kubeletdnat.config.twins import are_twins
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.network import Link
@@ -139,7 +140,9 @@ class Attempt:
         # The kernel forgets a connection that is refused, or that never left. Then only its route tells.
         if tracked or self._error == 0:
             sent_to = tracked.sent_to if tracked else call.destination
-            if sent_to != Destination(call.sent_to, call.destination.port):
+            # The lane may have changed since the call was planned.
+            is_right = sent_to.address == call.sent_to or are_twins(sent_to.address, call.sent_to)
+            if not is_right or sent_to.port != call.destination.port:
                 was = "not translated" if sent_to == call.destination else f"translated to {sent_to}"
                 return f"it was {was}; it should go to {call.sent_to}"
         way = netlink.way_to(call.sent_to)

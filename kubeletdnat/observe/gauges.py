@@ -91,22 +91,32 @@ def _peers(status: Status) -> Iterator[Metric]:
 
 
 def _gateways(status: Status, round_trips: Mapping[str, float]) -> Iterator[Metric]:
-    gateways, labels = status.gateways, ("gateway", "holder")
+    gateways, choice, labels = status.gateways, status.gateways.choice, ("gateway", "holder")
     text = "Gateways that have a Lease, by what our checks find."
     yield _counts("gateways", text, "state", _GATEWAY_STATES, Counter(map(gateways.state, gateways.known)))
-    up = _labelled("gateway_up", "Whether the gateway answers our checks.", *labels)
-    in_use = _labelled("gateway_in_use", "Whether our connections go to this gateway.", *labels)
-    seconds = _labelled("gateway_round_trip_seconds", "Smoothed round-trip time of our checks.", *labels)
-    for name, holder, key, *_ in gateways.known:
-        up.add_metric([name, holder], key in gateways.health.answering)
-        in_use.add_metric([name, holder], key == gateways.in_use)
-        if key in round_trips:
-            seconds.add_metric([name, holder], round_trips[key])
-    yield from (up, in_use, seconds)
+    lanes = {key: lane for lane in (choice.lane.other, choice.lane) if (key := choice.holders[lane])}
+    for name, text, keys in (
+        ("up", "Whether the gateway answers our checks.", choice.health.answering),
+        ("in_use", "Whether our new connections go to this gateway.", {choice.in_use}),
+        ("failing", "Whether it misses a kubelet that another gateway reaches.", choice.health.failing),
+        ("draining", "Whether we have streams there that we would rather not.", choice.draining),
+    ):
+        family = _labelled(f"gateway_{name}", text, *labels)
+        for gateway in gateways.known:
+            family.add_metric([gateway.name, gateway.holder], gateway.key in keys)
+        yield family
+    for name, text, values in (
+        ("lane", "The lane that leads to this gateway, if one does.", lanes),
+        ("round_trip_seconds", "Smoothed round-trip time of our checks.", round_trips),
+    ):
+        family = _labelled(f"gateway_{name}", text, *labels)
+        for gateway in (each for each in gateways.known if each.key in values):
+            family.add_metric([gateway.name, gateway.holder], values[gateway.key])
+        yield family
     text = "Whether this replica needs a gateway, and none answers."
     yield _gauge("gateway_unreached", text, bool(status.why_unreached))
-    text = "Moves away from a gateway that fell silent or vanished."
-    yield CounterMetricFamily("kubeletdnat_gateway_failovers", text, gateways.failovers)
+    text = "Moves away from a gateway that fell silent, failed or vanished."
+    yield CounterMetricFamily("kubeletdnat_gateway_failovers", text, choice.failovers)
 
 
 def _gauge(name: str, text: str, value: float, **labels: str) -> Metric:

@@ -28,7 +28,7 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
                 if (key.port, key.address.version) == (port, access.version)
             ]
             keys.sort(key=lambda key: key.address != target)
-            calls += [Call(name, key, access, config.interface) for key in keys[:most]]
+            calls += [Call(name, key, planned.translations[key], config.interface) for key in keys[:most]]
         elif config.role.relays or name == config.own_node:
             calls.append(Call(name, Destination(target, port), target, None))
         elif planned.peer or config.cluster_cidrs:  # otherwise we have nothing to send it

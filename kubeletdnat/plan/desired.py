@@ -7,6 +7,7 @@ from chains.addresses import Address, Destination
 from chains.ruleset import Changes, Frame, Translations
 from kubeletdnat.cluster.member import Member, Report
 from kubeletdnat.cluster.node import Node
+from kubeletdnat.plan.frozen_map import FrozenMap
 from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.mapping import Addressing
 from kubeletdnat.plan.problems import Problem
@@ -43,7 +44,8 @@ class Delta(NamedTuple):
     translations: Changes
     node_addresses: dict[Address, bool]  # whether each has come or gone
     node_routes: bool
-    peers: dict[str, Peer | None]  # what each was before, by key
+    peers: Collection[str]  # their keys
+    nodes: Collection[str]  # the names of those that were observed
     problems: dict[str, tuple[Problem, ...]]  # by name
 
 
@@ -57,7 +59,7 @@ class Desired(NamedTuple):
     routing: Routing
     node_routes: Set[Address]
     link: MeshLink  # empty outside a mesh
-    peers: Mapping[str, Peer]  # by key
+    peers: FrozenMap[str, Peer]  # by key
     balanced: tuple[Peer, ...]  # those that have a balancer
     gateways: Gateways
     report: Report  # the questions or answers that we announce

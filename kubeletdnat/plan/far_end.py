@@ -9,7 +9,7 @@ from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan.disagreement import Disagreement
 from kubeletdnat.plan.doubts import Doubts
-from kubeletdnat.plan.gateways import Gateways
+from kubeletdnat.plan.gateways import Choice
 from kubeletdnat.plan.mapping import natural_access_address
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.problems import Problem, Reason
@@ -19,7 +19,7 @@ _NO_API: frozenset[Destination] = frozenset()
 
 
 class FarEnd:
-    """Rules are written before peers. So during a move we mind both the old gateway and the new."""
+    """Rules are written before a lane changes hands. Until then we mind both the old gateway and the new."""
 
     def __init__(self, config: Config, table: TranslationTable) -> None:
         self.questions: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class FarEnd:
         return self._disagreements[settings]
 
     def apply(
-        self, observations: Observations, leases: Mapping[str, Member], gateways: Gateways, own: Member | None
+        self, observations: Observations, leases: Mapping[str, Member], choice: Choice, own: Member | None
     ) -> set[str]:
         """After the table has taken in the Nodes. `leases` are the usable gateways', by key.
 
@@ -55,7 +55,7 @@ class FarEnd:
             for key, change in shadow.apply(nodes, _NO_API)[0].items()
         ]
         touched, minded_before = [access for access, _ in theirs], self._minded
-        is_reshadowed = self._mind(leases, gateways)
+        is_reshadowed = self._mind(leases, choice)
         is_doubted = self._follow(nodes, self._table.handovers() + theirs)
         self._has_listed |= Node in observations.by_kind
         if own and not self._has_adopted:
@@ -64,7 +64,7 @@ class FarEnd:
         if is_doubted or observations.by_kind.keys() & {Gateway, Member} or minded_before != self._minded:
             touched += self._doubts.open
             self._doubts.hear({key: each.report.maps for key, each in leases.items() if each.settings})
-            self.questions = self._doubts.questions(gateways.in_use)
+            self.questions = self._doubts.questions(choice.in_use)
         if observations.of(Gateway):
             wanted = {*self._minded.values(), *(each.settings for each in leases.values())}
             self._disagreements = {text: each for text, each in self._disagreements.items() if text in wanted}
@@ -90,12 +90,12 @@ class FarEnd:
         # Of what came before our first list, we know nothing.
         return self._has_listed and self._doubts.follow(handovers)
 
-    def _mind(self, leases: Mapping[str, Member], gateways: Gateways) -> bool:
+    def _mind(self, leases: Mapping[str, Member], choice: Choice) -> bool:
         """Returns whether the gateways that disagree have changed."""
         # The kernel may still use one whose Lease has gone.
         minded = {
             key: settings
-            for key in filter(None, (gateways.in_use, gateways.written))
+            for key in filter(None, (choice.in_use, choice.holders[choice.lane]))
             if (settings := leases[key].settings if key in leases else self._minded.get(key))
         }
         if minded == self._minded:

@@ -15,14 +15,15 @@ from chains.ruleset import (
     Seal,
 )
 from kubeletdnat.config import Config
+from kubeletdnat.plan.gateways import Lane
 
 # Every IPv6 path carries this much, and nearly every tunnel.
 _SAFE_MTU = 1280
 # What WireGuard adds over IPv6, which any peer may use. Before that it pads a packet to whole blocks.
 WIREGUARD_OVERHEAD, _WIREGUARD_BLOCK = 80, 16
 # These stand for flows to a balancer, and never leave this host. They lie above the usual ephemeral ports.
-_FLOW_PORTS, _FLOWS_PER_BALANCER = range(61000, 65096), 1024
-MOST_BALANCERS = len(_FLOW_PORTS) // _FLOWS_PER_BALANCER
+# Balancers take these ranges in turn. Only those at one address need different ones.
+FLOW_PORTS = [range(first, first + 1024) for first in range(61000, 65096, 1024)]
 
 
 def frame(
@@ -31,13 +32,15 @@ def frame(
     balancers: Sequence[Destination] = (),
     refused_networks: tuple[Network, ...] = (),
     first_own_port: int = FIRST_EPHEMERAL_PORT,
+    lane: Lane = Lane.ZERO,
 ) -> Frame:
     """`api` is where we reach the API server. This host dials from `first_own_port` and above."""
     place, path_mtu = (config.chain_name, config.interface, config.families), _mtu_inside(config)
     remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
+    twins = dict(config.twins)
+    twinned = [Remap(network, twins[transit]) for network, transit in remote if twins]
     flows = tuple(
-        Balancer(end, _FLOW_PORTS[n * _FLOWS_PER_BALANCER :][:_FLOWS_PER_BALANCER], config.listen_port)
-        for n, end in enumerate(balancers)
+        Balancer(end, FLOW_PORTS[n % len(FLOW_PORTS)], config.listen_port) for n, end in enumerate(balancers)
     )
     if config.role.has_node:
         # Peers accept only pod and access addresses from a node, so all else must pass for the latter.
@@ -46,10 +49,10 @@ def frame(
         return RelayFrame(
             *place,
             path_mtu=path_mtu,
-            guarded=config.access_networks,
+            guarded=(*config.access_networks, *(twins[each] for each in config.access_networks if twins)),
             relayed=config.routed_networks,
             # It maps back what the control plane has mapped.
-            remapped=tuple(Remap(transit, network) for network, transit in remote),
+            remapped=tuple(Remap(transit, network) for network, transit in remote + twinned),
             is_strict=config.wireguard,
             balancers=flows,
         )
@@ -63,9 +66,11 @@ def frame(
     return OutboundFrame(
         *place,
         path_mtu=path_mtu,
-        remapped=tuple(remote),
+        remapped=tuple(twinned if lane == Lane.ONE else remote),
+        confined=(*(transit for _, transit in remote), *config.twin_networks),
         exempt=tuple(dict.fromkeys((*lifelines, *config.kept_local))) if remote else (),
         routed=tuple(each for each in dict.fromkeys(routed) if each not in refused_networks),
+        tried=tuple(each for each in config.access_networks if twins and is_within(each, remapped)),
         refuses=config.refuses,
         refused_networks=refused_networks,
         # WireGuard itself lets no other family in.

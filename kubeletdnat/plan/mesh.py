@@ -13,7 +13,7 @@ from kubeletdnat.plan.desired import MeshLink
 from kubeletdnat.plan.far_end import FarEnd
 from kubeletdnat.plan.fixed import WIREGUARD_OVERHEAD
 from kubeletdnat.plan.frozen_map import FrozenMap
-from kubeletdnat.plan.gateways import GatewayPeer, Gateways, Health, InUse, Written
+from kubeletdnat.plan.gateways import Choice, GatewayPeer, Gateways, Lane
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.prefixes import PrefixClaims
 from kubeletdnat.plan.problems import Problem, Reason
@@ -37,8 +37,10 @@ class Mesh:
         self.needs_agents = True  # on every node
         self._has_seen_agent = False  # for good, or one Node's change could change every other's problems
         self._gateways: dict[str, Member] = {}
-        self._carried = gateways.carried(config) if config.role.dials else frozenset()
+        self._lanes = gateways.lanes(config)
+        self._carried = self._lanes[Lane.ZERO] | self._lanes[Lane.ROUTED]
         self._held_by_nodes: set[Network] = set()  # of those, as when one node has all the pods
+        self._has_lane_1 = True
         self._config, self._own_key, self._table = config, own_key, table
         self._far_end = FarEnd(config, table)
         self._candidates: dict[str, Candidate] = {}
@@ -47,12 +49,13 @@ class Mesh:
         self._listed: dict[str, list[Address]] = {}  # each node's part of `node_addresses`
         self._own_addresses: tuple[Address, ...] = ()
 
-    def apply(
-        self, affected: set[str], observations: Observations
-    ) -> tuple[dict[str, Peer | None], dict[Address, bool]]:
+    def bar_lane_1(self, why: str) -> None:
+        self._has_lane_1 = not why
+
+    def apply(self, affected: set[str], observations: Observations) -> tuple[set[str], dict[Address, bool]]:
         """Take in Leases, and the nodes that the table says are `affected`. Adds whom that affects in turn.
 
-        Returns what each changed peer was before, and whether each changed node address has come or gone.
+        Returns the keys of the peers that changed, and whether each changed node address has come or gone.
         """
         config = self._config
         addresses = self._list_addresses(affected) if config.role.has_node and config.cluster_cidrs else {}
@@ -79,11 +82,15 @@ class Mesh:
             affected.update(self.replicas)
         keys.update(one.key for name in affected if (one := self._candidates.get(name)) and one.key)
         own = self._find_ourselves()
+        held, lane = self._held_by_nodes.copy(), self.gateways.choice.lane
         before = self._review(keys)
         if config.role.dials:
-            before = self._review(self._choose_gateway(observations)) | before
+            # No Node can displace a gateway.
+            if observations.by_kind.keys() != {Node} or held != self._held_by_nodes:
+                before = self._review(self._find_gateways(observations)) | before
             leases = {each.key: self._gateways[each.name] for each in self.gateways.known}
-            affected |= self._far_end.apply(observations, leases, self.gateways, own)
+            affected |= self._far_end.apply(observations, leases, self.gateways.choice, own)
+            affected.update(self._table.nodes if lane != self.gateways.choice.lane else ())
         if self.needs_agents != (needs_agents := self._needs_agents()):
             self.needs_agents = needs_agents
             affected.update(self._table.nodes)
@@ -91,15 +98,17 @@ class Mesh:
             self.why_unreached = self._why_unreached(own)
         if self.balancers or self.balanced:
             replicas = map(self.peer_named, sorted(self.replicas))
-            self.balanced = tuple(peer for peer in replicas if peer and peer.balancer)
-        return {key: old for key, old in before.items() if old != self.peers.get(key)}, addresses
+            self.balanced = tuple(peer for peer in replicas if peer and peer.balancers)
+        return {key for key, old in before.items() if old != self.peers.get(key)}, addresses
 
-    def withhold(self, affected: set[str]) -> Changes:
-        """Keep these nodes from each access address that may not lead to them."""
+    def steer(self, affected: set[str]) -> Changes:
+        """Put these nodes on the open lane, and keep each from an access address that may not lead to it."""
         if not self._config.role.dials:
             return {}
-        withheld = {name: self._withheld(name) for name in affected if name in self._table.nodes}
-        changes, also_affected = self._table.withhold(withheld, tuple(self._far_end.shadows))
+        names = (name for name in affected if name in self._table.nodes)
+        nodes = {name: (self._withheld(name), bool(self.peer_named(name))) for name in names}
+        twins = self._config.twins if self.gateways.choice.lane == Lane.ONE else ()
+        changes, also_affected = self._table.steer(nodes, tuple(self._far_end.shadows), twins)
         affected |= also_affected
         return changes
 
@@ -158,21 +167,13 @@ class Mesh:
                     note(peer.allowed & self._carried)
         return before
 
-    def _choose_gateway(self, observations: Observations) -> set[str]:
+    def _find_gateways(self, observations: Observations) -> set[str]:
         """Returns the keys whose peers that may change."""
         before = self.gateways
-        if found := observations.the(InUse):
-            self.gateways = Gateways(in_use=found.key, has_answered=bool(found.key) and found.has_answered)
-        if written := observations.the(Written) or found:
-            self.gateways = self.gateways._replace(written=written.key)
-        # Until their Leases have been listed, what we found in use stands. No Node can displace a gateway.
-        kinds = observations.by_kind.keys()
-        if Gateway in kinds or (self._gateways and kinds != {Node}):
-            health = observations.the(Health) or before.health
-            self.gateways = gateways.choose(
-                self.gateways, self._usable_gateways(), health, self._own_key or ""
-            )
-        return set(filter(None, (before.in_use, self.gateways.in_use)))
+        is_listed = before.is_listed or Gateway in observations.by_kind
+        self.gateways = before._replace(choice=observations.the(Choice) or before.choice, is_listed=is_listed)
+        self.gateways = self.gateways._replace(known=tuple(self._usable_gateways()))
+        return {each.key for each in before.known + self.gateways.known}
 
     def _why_unreached(self, own: Member | None) -> unreached.Unreached | None:
         if not self._table.nodes:  # no gateway can run, and none is missed
@@ -195,33 +196,38 @@ class Mesh:
     def _usable_gateways(self) -> list[GatewayPeer]:
         usable = []
         for name in self._likeliest_gateways():
-            lease, peer = self._gateways[name], self.peer_named(name)
-            if peer and (addresses := self._granted(self._candidates[name])):
-                address = addresses[0].network_address
-                other = self._far_end.disagreement(lease.settings)
-                usable.append(
-                    GatewayPeer(name, lease.holder, peer.key, address, lease.report.is_leaving, other)
-                )
+            if self.peer_named(name) and (addresses := self._granted(self._candidates[name])):
+                usable.append(self._gateway(name, tuple(addresses)))
                 if len(usable) == gateways.MOST_GATEWAYS:
                     break
         return sorted(usable, key=lambda gateway: self._candidates[gateway.name].rank)
 
+    def _gateway(self, name: str, addresses: tuple[Network, ...]) -> GatewayPeer:
+        lease = self._gateways[name]
+        disagreement = self._far_end.disagreement(lease.settings)
+        barred = self._held_by_nodes.union(disagreement.misread if disagreement else ())
+        if disagreement or not (lease.has_lane_1 and self._has_lane_1):
+            barred |= self._lanes[Lane.ONE]
+        lanes, report = tuple(networks - barred for networks in self._lanes), lease.report
+        names = name, lease.holder, lease.announcement.key, lease.created
+        return GatewayPeer(*names, addresses, lanes, report.is_leaving, bool(report.trouble), disagreement)
+
     def _likeliest_gateways(self) -> list[str]:
         """Those that show life come first, and then the newest: a crash loop leaves many Leases behind."""
-        in_use = {self.gateways.in_use, *(replica.report.gateway for replica in self.replicas.values())}
+        choice = self.gateways.choice
+        in_use = {choice.in_use, *(replica.report.gateway for replica in self.replicas.values())}
 
         def promise(name: str) -> tuple[bool, bool, bool, bool, Rank]:
             candidate, hears = self._candidates[name], self._gateways[name].report.hears
-            is_answering = candidate.key in self.gateways.health.answering
-            is_ours = candidate.key == self.gateways.in_use
+            is_answering = candidate.key in choice.health.answering
+            is_ours = candidate.key in (choice.in_use, *choice.holders)
             return is_ours, is_answering, self._own_key in hears, candidate.key in in_use, candidate.rank
 
         return sorted(self._gateways, key=promise, reverse=True)
 
     def _find_balancers(self) -> None:
         oldest_first = sorted(self._candidates[name] for name in self.replicas)
-        endpoints = [candidate.endpoint for candidate in oldest_first if candidate.endpoint]
-        self.balancers = topology.balancers(self._config, endpoints, self.balancers)
+        self.balancers = topology.balancers(self._config, oldest_first, self.balancers)
 
     def _granted(self, candidate: Candidate) -> list[Network]:
         return [each for each in candidate.prefixes if not self._prefixes.blocker(candidate.rank.name, each)]
@@ -230,11 +236,9 @@ class Mesh:
         if not (winner := self._keys.winner(key)):
             return None
         granted = self._granted(candidate := self._candidates[winner.rank.name])
-        if key == self.gateways.in_use and winner.rank.name in self._gateways:
-            disagreement = self._far_end.disagreement(self._gateways[winner.rank.name].settings)
-            granted += self._carried.difference(
-                self._held_by_nodes, disagreement.misread if disagreement else ()
-            )
+        for gateway in self.gateways.known:
+            if (gateway.key, gateway.name) == (key, winner.rank.name):
+                granted += gateway.allowed(self.gateways.choice).difference(gateway.addresses)
         return topology.peer(self._config, self._own_key, candidate, granted, self.balancers)
 
     def _claim(self, name: str, new: Candidate | None) -> list[str]:

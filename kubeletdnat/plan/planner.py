@@ -11,7 +11,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.plan import fixed, routes
 from kubeletdnat.plan.desired import Delta, Desired, MeshLink, NodePlan
 from kubeletdnat.plan.frozen_map import FrozenMap
-from kubeletdnat.plan.gateways import Gateways
+from kubeletdnat.plan.gateways import Gateways, Lane
 from kubeletdnat.plan.mesh import Mesh
 from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import ApiServer, Observations
@@ -19,7 +19,7 @@ from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.translations import TranslationTable
 
-_NO_LINK, _NO_GATEWAYS, _NO_REPORT = MeshLink(), Gateways(), Report()
+_NO_LINK, _NO_PEERS, _NO_GATEWAYS, _NO_REPORT = MeshLink(), FrozenMap[str, Peer](), Gateways(), Report()
 
 
 class Planner:
@@ -42,11 +42,13 @@ class Planner:
         self._network = observations.the(LocalNetwork) or self._network
 
         changes, affected = table.apply(nodes, self._api.endpoints)
-        peers: dict[str, Peer | None] = {}
+        peers: Set[str] = frozenset()
         addresses: dict[Address, bool] = {}
         if mesh:
+            if self._network and routed_for != self._route_inputs():
+                mesh.bar_lane_1(routes.why_no_twins(self._config, self._network, self._api.endpoints))
             peers, addresses = mesh.apply(affected, observations)
-            merge(changes, mesh.withhold(affected))
+            merge(changes, mesh.steer(affected))
         # A `--route` gives way to a peer's endpoint, so it depends on the peers too.
         is_rerouted = routed_for != self._route_inputs() or bool(peers and self._config.routes)
         node_routes = self._reroute() if is_rerouted else self._unrouted.apply(changes)
@@ -65,12 +67,12 @@ class Planner:
             routing=self._routing,
             node_routes=self._unrouted.addresses.keys(),
             link=mesh.link(self._network.underlay_mtu if self._network else 0) if mesh else _NO_LINK,
-            peers=mesh.peers if mesh else {},
+            peers=mesh.peers if mesh else _NO_PEERS,
             balanced=mesh.balanced if mesh else (),
             gateways=mesh.gateways if mesh else _NO_GATEWAYS,
             report=mesh.report if mesh else _NO_REPORT,
             sysctls=self._sysctls,
-            delta=Delta(changes, addresses, node_routes, peers, problems),
+            delta=Delta(changes, addresses, node_routes, peers, nodes.keys(), problems),
             nodes=self._nodes,
             holders=table.holders,
             problems=self._problems,
@@ -78,18 +80,22 @@ class Planner:
             has_joined=not mesh or mesh.has_joined,
             replicas=mesh.replicas.copy() if mesh else {},
             needs_agents=bool(mesh and mesh.needs_agents),
-            has_gateway=bool(mesh and (mesh.gateways.in_use or role.relays)),
+            has_gateway=bool(mesh and (mesh.gateways.choice.in_use or role.relays)),
             expects_gateways=bool(mesh and role.dials and not mesh.needs_agents),
             why_unreached=mesh.why_unreached if mesh else None,
         )
 
-    def _frame_inputs(self) -> tuple[Set[Destination], tuple[Destination, ...], tuple[Network, ...], int]:
+    def _frame_inputs(
+        self,
+    ) -> tuple[Set[Destination], tuple[Destination, ...], tuple[Network, ...], int, Lane]:
         first_own_port = self._network.first_own_port if self._network else FIRST_EPHEMERAL_PORT
-        balancers = self._mesh.balancers if self._mesh else ()
-        return self._api.endpoints, balancers, self._routing.closed, first_own_port
+        balancers, lane = (
+            (self._mesh.balancers, self._mesh.gateways.choice.lane) if self._mesh else ((), Lane.ZERO)
+        )
+        return self._api.endpoints, balancers, self._routing.closed, first_own_port, lane
 
     def _route_inputs(self) -> tuple[ApiServer, LocalNetwork | None, bool]:
-        return self._api, self._network, bool(self._mesh and self._mesh.gateways.in_use)
+        return self._api, self._network, bool(self._mesh and self._mesh.gateways.choice.in_use)
 
     def _reroute(self) -> bool:
         api, network, has_gateway = self._route_inputs()

@@ -1,7 +1,7 @@
 """Which routes to have, and which to refuse because they would cut us or the pod off."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from chains.addresses import Address, Destination, Network, is_within
@@ -30,6 +30,7 @@ class Routing(NamedTuple):
     unusable: Mapping[Network, str] = {}
     # Those of them that only a peer's endpoint keeps out of the tunnel. The seed must not answer for them.
     closed: tuple[Network, ...] = ()
+    why_no_twins: str = ""  # if the flags have some, and they get no routes
 
     @property
     def refusals(self) -> tuple[str, ...]:
@@ -43,13 +44,15 @@ class Question(NamedTuple):
     networks: tuple[Network, ...]  # those that we route
     is_about_the_pod: bool  # its addresses, its name servers, and what has a route already
     remote: tuple[Remap, ...]
+    twins: tuple[Network, ...]
 
 
 def question(config: Config) -> Question:
     networks = () if config.no_routes else networks_beyond(config)
     is_about_the_pod = bool(networks) and config.role.dials
     remote = config.remote_networks if is_about_the_pod else ()
-    return Question(config.interface, networks, is_about_the_pod, remote)
+    twins = config.twin_networks if is_about_the_pod else ()
+    return Question(config.interface, networks, is_about_the_pod, remote, twins)
 
 
 def networks_beyond(config: Config) -> tuple[Network, ...]:
@@ -66,18 +69,18 @@ def networks_beyond(config: Config) -> tuple[Network, ...]:
 def routing(
     config: Config,
     local: LocalNetwork,
-    api: Iterable[Destination],
+    api: Collection[Destination],
     peers: Iterable[Peer],
     has_gateway: bool = False,
 ) -> Routing:
-    _, networks, _, remote = question(config)
+    _, networks, _, remote, twins = question(config)
     networks += config.tunnel_networks if networks and has_gateway else ()  # for our checks of it
     lifelines = {end.address: "a tunnel endpoint" for end in config.tunnel_endpoints}
     lifelines |= {end.address: "the API server" for end in api}
     endpoints = {}
     # Only `--route` gives way to a peer. Otherwise one node could cut off all the others.
     for peer in sorted(peers, key=lambda peer: peer.name) if config.routes else ():
-        if endpoint := peer.endpoint or peer.balancer:
+        for endpoint in [peer.endpoint] if peer.endpoint else peer.balancers:
             endpoints[endpoint.address] = f"the endpoint of {peer.name}"
     conflicts, closed = {}, []
     for network in networks:
@@ -97,6 +100,8 @@ def routing(
         if network.version == 6 and local.ipv6_is_off
     }
     accepted = [network for network in networks if network not in conflicts and network not in unusable]
+    if not (why_not := why_no_twins(config, local, api)):
+        accepted += [twin for network, twin in config.twins if twin in twins and network in accepted]
     guards = [Route(network, None, GUARD_METRIC, PROTOCOL) for network in accepted]
     # The kernel wants a route before it translates. One that is there already must stay in charge.
     defaults = {route.network.version for route in local.defaults}
@@ -105,7 +110,19 @@ def routing(
         for net, _ in remote
         if not (net.version in defaults or local.covers(net.network_address, net.prefixlen))
     ]
-    return Routing((*guards, *into_tunnel(accepted + unrouted, local)), conflicts, unusable, tuple(closed))
+    routes = *guards, *into_tunnel(accepted + unrouted, local)
+    return Routing(routes, conflicts, unusable, tuple(closed), why_not)
+
+
+def why_no_twins(config: Config, local: LocalNetwork, api: Iterable[Destination]) -> str:
+    """Nobody has asked for them, so they give way to any sign that the seed uses their range."""
+    near = [*local.addresses, *local.name_servers, *(end.address for end in (*api, *config.tunnel_endpoints))]
+    near += [gateway for route in local.defaults for gateway in route.gateways]
+    for twin in question(config).twins:
+        around = twin.supernet(new_prefix=_WIDEST_LOCAL)
+        if used := _local_overlap(twin, local) or next((each for each in near if each in around), None):
+            return f"the seed uses {used}, so {twin} may be in use there too"
+    return ""
 
 
 def _captures(network: Network, needs: Iterable[tuple[Address, str]]) -> str:

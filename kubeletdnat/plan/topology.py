@@ -21,11 +21,12 @@ from kubeletdnat.cluster.member import Gateway, Member
 from kubeletdnat.cluster.node import Announcement, Node
 from kubeletdnat.config import Config, values
 from kubeletdnat.plan.claims import Rank, rank
-from kubeletdnat.plan.fixed import MOST_BALANCERS
+from kubeletdnat.plan.fixed import FLOW_PORTS
 from kubeletdnat.plan.mapping import is_usable
 from kubeletdnat.plan.problems import Problem, Reason, quoted
 
 DEFAULT_PORT = 7838
+MOST_BALANCERS, _MOST_OTHER_ENDPOINTS = 16, 7
 # Gateways call us. Until one has, the kernel's WireGuard would fail each connect for want of an endpoint.
 # With this one, the discard port, it holds the packets.
 NOWHERE = Destination(IPv4Address("127.0.0.1"), 9)
@@ -48,7 +49,7 @@ class Peer(NamedTuple):
     key: str
     allowed: frozenset[Network]
     endpoint: Destination | None
-    balancer: Destination | None = None  # in place of an endpoint: we must find a flow that leads to it
+    balancers: tuple[Destination, ...] = ()  # in place of an endpoint: we must find a flow through one
     kind: PeerKind = PeerKind.NODE
 
 
@@ -61,6 +62,11 @@ class Candidate(NamedTuple):
     endpoint: Destination | None
     problems: tuple[Problem, ...]
     kind: PeerKind = PeerKind.NODE
+    other_endpoints: tuple[Destination, ...] = ()
+
+    @property
+    def endpoints(self) -> tuple[Destination, ...]:
+        return (self.endpoint, *self.other_endpoints) if self.endpoint else ()
 
 
 def peer(
@@ -78,21 +84,27 @@ def peer(
     is_replica = candidate.kind == PeerKind.REPLICA
     if (config.role.dials and is_replica) or (config.role.relays and not is_replica):
         return None
-    if is_replica and candidate.endpoint in balancers:
-        return Peer(name, key, frozenset(granted), None, candidate.endpoint, candidate.kind)
-    return Peer(name, key, frozenset(granted), candidate.endpoint, None, candidate.kind)
+    balanced = tuple(end for end in candidate.endpoints if is_replica and end in balancers)
+    return Peer(
+        name, key, frozenset(granted), None if balanced else candidate.endpoint, balanced, candidate.kind
+    )
 
 
 def balancers(
-    config: Config, endpoints: Sequence[Destination], before: Collection[Destination]
+    config: Config, replicas: Sequence[Candidate], before: Collection[Destination]
 ) -> tuple[Destination, ...]:
     """Those of the replicas' endpoints at which we give each replica a UDP flow of its own.
 
-    A gateway trusts none to lead to one replica. A node does, until it has seen two replicas announce it.
+    A gateway trusts none to lead to one replica. A node does, until it sees two replicas or two addresses.
     """
-    counts = Counter(() if config.role.dials else endpoints)
-    shared = [end for end, count in counts.items() if config.role.relays or count > 1 or end in before]
-    return tuple(sorted(shared[:MOST_BALANCERS], key=Destination.sort_key))
+    counts = Counter(end for each in replicas for end in each.endpoints if not config.role.dials)
+    known = {*before, *(end for each in replicas if each.other_endpoints for end in each.endpoints)}
+    chosen: list[Destination] = []
+    for end, count in counts.items():
+        has_ports = sum(end.address == other.address for other in chosen) < len(FLOW_PORTS)
+        if (config.role.relays or count > 1 or end in known) and has_ports and len(chosen) < MOST_BALANCERS:
+            chosen.append(end)
+    return tuple(sorted(chosen, key=Destination.sort_key))
 
 
 def is_key(text: str) -> bool:
@@ -135,7 +147,19 @@ def member_candidate(member: Member, config: Config) -> Candidate:
         else _endpoint_of(member.announcement, config, [], problems, is_trusted=True)
     )
     own_rank = Rank(_TIERS[kind], False, member.created or "~", kind.value + member.name)
-    return Candidate(own_rank, key, tuple(prefixes), endpoint, tuple(problems), kind)
+    others = _others_of(member.announcement, endpoint, config) if kind == PeerKind.REPLICA else ()
+    return Candidate(own_rank, key, tuple(prefixes), endpoint, tuple(problems), kind, others)
+
+
+def _others_of(
+    announcement: Announcement, first: Destination | None, config: Config
+) -> tuple[Destination, ...]:
+    """Not in a family that we do not otherwise use, for which this host may have no netfilter."""
+    texts = announcement.other_endpoints.split(",", _MOST_OTHER_ENDPOINTS)[:_MOST_OTHER_ENDPOINTS]
+    announced = (Announcement(endpoint=text, port=announcement.port) for text in texts)
+    found = dict.fromkeys(_endpoint_of(each, config, [], [], is_trusted=True) for each in announced)
+    families = {*config.families, first and first.address.version}
+    return tuple(end for end in found if end and end != first and end.address.version in families)
 
 
 def _prefixes_of(

@@ -8,7 +8,7 @@ transit address, which depends on no other node. With neither, connections to it
 from collections.abc import Iterator, Mapping
 
 from chains.addresses import Address, Destination
-from chains.ruleset import REFUSED, Change, Changes, is_refusal, remap_address
+from chains.ruleset import REFUSED, Change, Changes, Remap, is_refusal, remap_address
 from kubeletdnat.cluster.node import Node
 from kubeletdnat.config import Config
 from kubeletdnat.plan import mapping
@@ -28,7 +28,7 @@ Withheld = dict[Address, Problem | None]
 
 
 class MappedNode:
-    __slots__ = ("access", "addressing", "claims", "node", "problems", "rank", "via", "withheld")
+    __slots__ = ("access", "addressing", "claims", "is_direct", "node", "problems", "rank", "via", "withheld")
 
     def __init__(self, node: Node, addressing: Addressing) -> None:
         self.node, self.addressing, self.rank = node, addressing, rank(node)
@@ -37,6 +37,7 @@ class MappedNode:
         self.claims: tuple[tuple[Destination, _Claim], ...] = ()
         self.problems: tuple[Problem, ...] = ()
         self.withheld: Withheld = {}
+        self.is_direct = False  # its access addresses lead to its own agent, and so keep to lane 0
 
 
 class TranslationTable:
@@ -46,6 +47,7 @@ class TranslationTable:
         self.holders: FrozenMap[Destination, str] = FrozenMap()  # the node that each is there for
         self._config = config
         self._disagreements: tuple[Disagreement, ...] = ()
+        self._twins: tuple[Remap, ...] = ()  # of a replica, while lane 1 is open
         self._api: frozenset[Destination] | None = None
         self._protected: frozenset[Destination] = frozenset()
         self._barred: dict[str, set[Destination]] = {}  # the protected ones that each node would claim
@@ -74,17 +76,24 @@ class TranslationTable:
             affected |= pool.apply({name: self._request(name, family) for name in nodes})
         return self._reclaim(affected, winners), affected
 
-    def withhold(
-        self, addresses: Mapping[str, Withheld], disagreements: tuple[Disagreement, ...]
+    def steer(
+        self,
+        nodes: Mapping[str, tuple[Withheld, bool]],
+        disagreements: tuple[Disagreement, ...],
+        twins: tuple[Remap, ...],
     ) -> tuple[Changes, set[str]]:
-        """Translate nothing of each node to these access addresses of its own, until it changes.
+        """Give each node the access addresses that it must not use, and whether it is reached directly.
 
-        Nor use a transit address that one of these gateways maps otherwise. When they change, name all nodes.
+        No node uses a transit address that one of these gateways maps otherwise, and what goes by a gateway
+        goes to these twins. When either changes, name all nodes.
         """
-        are_new, self._disagreements = disagreements != self._disagreements, disagreements
-        affected = {name for name, lost in addresses.items() if are_new or self.nodes[name].withheld != lost}
-        for name in affected:
-            self.nodes[name].withheld = addresses[name]
+        are_new = (disagreements, twins) != (self._disagreements, self._twins)
+        self._disagreements, self._twins, affected = disagreements, twins, set()
+        for name, (withheld, is_direct) in nodes.items():
+            entry = self.nodes[name]
+            if are_new or entry.withheld != withheld or (twins and entry.is_direct != is_direct):
+                affected.add(name)
+            entry.withheld, entry.is_direct = withheld, is_direct
         return self._reclaim(affected, {}), affected
 
     def granted(self, name: str) -> dict[Destination, Address]:
@@ -170,7 +179,7 @@ class TranslationTable:
         name, kept_local = entry.node.name, self._config.kept_local
         problems = self._find_ways(entry)
         claims: dict[Destination, _Claim] = {}
-        for key, to, tier in self._wanted(entry):
+        for key, to, tier in self._on_lanes(entry):
             why_not = ""
             if key in self._protected:
                 self._barred.setdefault(name, set()).add(key)
@@ -208,6 +217,17 @@ class TranslationTable:
                 via[target] = way
         entry.access, entry.via = tuple(held), via
         return problems
+
+    def _on_lanes(self, entry: MappedNode) -> Iterator[tuple[Destination, Address | None, int]]:
+        """A gateway maps both, and a replica sends to the open one."""
+        mapped = self._config.twins if self._config.role.relays else ()
+        for key, to, tier in self._wanted(entry):
+            if self._twins and to and not (entry.is_direct and to in entry.access):
+                yield key, remap_address(to, self._twins) or to, tier
+            else:
+                yield key, to, tier
+            if mapped and (twin := remap_address(key.address, mapped)):
+                yield Destination(twin), to, tier
 
     def _wanted(self, entry: MappedNode) -> Iterator[tuple[Destination, Address | None, int]]:
         config, addressing = self._config, entry.addressing

@@ -42,7 +42,7 @@ def despite_gateways(
     config: Config, gateways: Gateways, own: Member | None, others: Collection[Member]
 ) -> Unreached | None:
     """The likely cause, if all of them are silent."""
-    if any(gateway.key not in gateways.health.silent for gateway in gateways.known):
+    if any(gateway.key not in gateways.choice.health.silent for gateway in gateways.known):
         return None
     if not own:
         detail = "this replica has no Lease, so no gateway knows of it"
@@ -54,7 +54,7 @@ def despite_gateways(
         return Unreached(Cause.NO_ENDPOINT, detail, "give it --endpoint")
     # A Lease goes on naming a gateway that has died, so it tells only while we have never been found.
     is_passed_over = any(other.announcement.endpoint == endpoint and other.report.gateway for other in others)
-    if is_passed_over and not gateways.has_answered:
+    if is_passed_over and not gateways.choice.has_answered:
         detail = f"gateways have found other replicas behind {endpoint}, so its balancer passes this one over"
         return Unreached(Cause.PASSED_OVER, detail, NO_AFFINITY)
     return Unreached(

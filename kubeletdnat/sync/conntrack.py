@@ -9,10 +9,13 @@ from chains.addresses import Destination, Network
 from chains.conntrack import Connection, Conntrack, Suspects
 from chains.ruleset import Changes, OutboundFrame
 from kubeletdnat.plan.desired import Desired
+from kubeletdnat.plan.gateways import Lane
 from kubeletdnat.sync.outcomes import Outcome, Scope
 
 # A stale entry matters at the next retransmit, a second away. Until then, writes can share one sweep.
 _DELAY = 0.05
+# After a change of lane, a connect on the old one may yet be answered.
+_DELAY_FOR_A_LANE = 0.4
 # A sweep goes in slices. Between them come other steps, and other writers who wait for the lock.
 _SLICE, _PAUSE = 0.02, 0.006
 # After a sweep we rest, so that frequent writes do not fill a core with sweeps.
@@ -32,6 +35,7 @@ class Sweeper:
         self._begins: float | None = None
         self._sweep: Iterator[int] | None = None
         self._spent = self._rest_until = 0.0
+        self._lane = Lane.ZERO
 
     def note(self, changes: Changes) -> None:
         self._changed.update(changes)
@@ -40,7 +44,10 @@ class Sweeper:
         now, cpu = time.monotonic(), time.thread_time()
         self._desired, self._scope = desired, max(scope, self._scope)
         if not self._sweep:
-            earliest = now if scope == Scope.PATH else now + _DELAY
+            lane, self._lane = self._lane, desired.gateways.choice.lane
+            earliest = (
+                now if scope == Scope.PATH else now + (_DELAY if lane == self._lane else _DELAY_FOR_A_LANE)
+            )
             self._begins = self._begins or max(self._rest_until, earliest)
             if now < self._begins and self._rest_until:  # the first has nothing to share
                 return Outcome(resume_at=self._begins)

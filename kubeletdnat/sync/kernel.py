@@ -1,6 +1,5 @@
 """The kernel as a round sees it: a function for each step, and a way to look without writing."""
 
-import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -16,17 +15,15 @@ from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.host.privileges import require_net_admin
 from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan import fixed
-from kubeletdnat.plan.desired import Delta, Desired, MeshLink, NodePlan
-from kubeletdnat.plan.observations import Observations
+from kubeletdnat.plan.desired import Desired, MeshLink, NodePlan
 from kubeletdnat.sync import captured
 from kubeletdnat.sync.conntrack import Sweeper
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.routes import Routes
 from kubeletdnat.sync.rules import Rules
 from kubeletdnat.wireguard.device import Device, ensure_key, find_key
-from kubeletdnat.wireguard.flows import GATEWAY_PACE, NODE_PACE, Flows
-from kubeletdnat.wireguard.peers import PeerDiff, Peers
-from kubeletdnat.wireguard.replays import Replays
+from kubeletdnat.wireguard.peers import PeerDiff
+from kubeletdnat.wireguard.tunnel import Tunnel
 
 T = TypeVar("T")
 
@@ -68,12 +65,14 @@ class Drift(NamedTuple):
 class Kernel:
     """A step raises KernelError or OSError to be tried again."""
 
-    def __init__(self, config: Config, *, makes_key: bool = False) -> None:
-        """Changes nothing, unless it makes the mesh's key file."""
+    def __init__(self, config: Config, *, makes_key: bool = False, is_patient: bool = False) -> None:
+        """Changes nothing, unless it makes the mesh's key file. With patience, gateways get time to call."""
         require_net_admin()
         self._netlink = netlink = Netlink()
         key = (ensure_key if makes_key else find_key)(config, netlink) if config.wireguard else None
-        self._traces = routes.traces(netlink, config.access_networks + config.transit_networks)
+        self._traces = routes.traces(
+            netlink, config.access_networks + config.transit_networks + config.twin_networks
+        )
         frame = replace(fixed.frame(config), traces=self._traces)
         self.choice = choice.choose(config.backend, choice.every_backend(frame, config.max_chain_rules))
         self.lock = WriterLock()
@@ -81,12 +80,7 @@ class Kernel:
         self.routes = Routes(config, netlink)
         self._rules, self._sweeper = Rules(self.choice), Sweeper(self._traces.networks)
         self._device = Device(config, netlink, key)
-        self.peers = Peers(config, self._device)
-        self.inherited = Observations()  # what an earlier process has left, and the plan must start from
-        if config.wireguard and config.role.dials:
-            self.inherited.set(self.peers.find_gateway())
-        self.flows = Flows(config.interface, NODE_PACE if config.role.has_node else GATEWAY_PACE)
-        self._replays = Replays(config.interface)
+        self.tunnel = Tunnel(config, self._device, self.public_key, is_patient=is_patient)
         self._link = MeshLink()  # as last mended
         self.steps: Mapping[Step, Callable[[Desired, Scope], Outcome]] = {
             step: action
@@ -97,7 +91,7 @@ class Kernel:
                 (Step.RULES, self._rules.write, True),
                 (Step.NODE_ROUTES, self.routes.write_to_nodes, True),
                 (Step.PEERS, self._write_peers, config.wireguard),
-                (Step.FLOWS, self._await_flows if config.role.dials else self._tend_flows, config.wireguard),
+                (Step.FLOWS, self._follow_rules, config.wireguard),
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
                 (Step.CONNTRACK, self._sweeper.sweep, True),
@@ -106,10 +100,10 @@ class Kernel:
             if applies
         }
 
-    def note(self, delta: Delta) -> None:
-        self._rules.note(delta)
-        self._sweeper.note(delta.translations)
-        self.peers.note(delta.peers)
+    def note(self, desired: Desired) -> None:
+        self._rules.note(desired.delta)
+        self._sweeper.note(desired.delta.translations)
+        self.tunnel.observe(desired)
 
     def reframe(self, frame: Frame) -> None:
         self._rules.reframe(replace(frame, traces=self._traces))
@@ -154,7 +148,7 @@ class Kernel:
                 lambda: backend.compare(desired.translations, desired.node_addresses),
                 Difference(),
             ),
-            peers=look(Step.PEERS, lambda: self.peers.diff(desired), PeerDiff([], [])),
+            peers=look(Step.PEERS, lambda: self.tunnel.peers.diff(desired), PeerDiff([], [])),
             forwarding=look(Step.FORWARDING, lambda: sysctls.switched_off(desired.sysctls), []),
             leftovers=look(Step.LEFTOVERS, lambda: choice.holders(others), []),
         )
@@ -166,16 +160,13 @@ class Kernel:
         return Outcome(Result.WROTE, {"done": done}, is_repair) if done else Outcome()
 
     def _write_peers(self, desired: Desired, scope: Scope) -> Outcome:
-        diff, is_repair, resume_at = self.peers.write(desired, reads_first=scope != Scope.CHANGES)
-        details = {"written": len(diff.write), "removed": len(diff.remove), "peers": len(desired.peers)}
-        return Outcome(Result.WROTE if diff else Result.UNCHANGED, details, is_repair, resume_at=resume_at)
+        written, removed, is_repair = self.tunnel.write_peers(reads_first=scope != Scope.CHANGES)
+        details = {"written": written, "removed": removed, "peers": len(desired.peers)}
+        return Outcome(Result.WROTE if written or removed else Result.UNCHANGED, details, is_repair)
 
-    def _tend_flows(self, desired: Desired, scope: Scope) -> Outcome:
-        next_look = self.flows.tend(desired, time.monotonic())
-        return Outcome(resume_at=next_look) if self.flows.is_hopeful else Outcome(poll_at=next_look)
-
-    def _await_flows(self, desired: Desired, scope: Scope) -> Outcome:
-        return Outcome(poll_at=self._replays.tend(desired, time.monotonic()))
+    def _follow_rules(self, desired: Desired, scope: Scope) -> Outcome:
+        self.tunnel.follow_rules(desired)
+        return Outcome()
 
     def _switch_on(self, desired: Desired, scope: Scope) -> Outcome:
         names = sysctls.switch_on(desired.sysctls)

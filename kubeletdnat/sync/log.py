@@ -80,22 +80,29 @@ class RoundLog:
                 self._failures[step].ended()
 
     def _gateways(self, before: Status, status: Status) -> None:
-        old, new = before.gateways, status.gateways
-        for gateway in new.known if new != old else ():
-            names = {"gateway": gateway.name, "holder": gateway.holder}
-            if gateway.key in new.health.answering - old.health.answering:
+        old, new = before.gateways.choice, status.gateways.choice
+        for gateway in status.gateways.known if status.gateways != before.gateways else ():
+            key, names = gateway.key, {"gateway": gateway.name, "holder": gateway.holder}
+            if key in new.health.answering - old.health.answering:
                 _say(logging.INFO, "a gateway answers", **names)
-            elif gateway.key in new.health.silent & old.health.answering:
+            elif key in new.health.silent & old.health.answering:
                 _say(logging.WARNING, "a gateway has gone silent", **names)
+            if key in new.health.failing.keys() - old.health.failing.keys():
+                _say(
+                    logging.WARNING,
+                    "a gateway misses what another reaches",
+                    **names,
+                    what=new.health.failing[key],
+                )
             if gateway.disagreement and not any(
-                gateway.disagreement is each.disagreement for each in old.known
+                gateway.disagreement is each.disagreement for each in before.gateways.known
             ):
                 _say(logging.WARNING, "a gateway has other flags", **names, detail=gateway.differences)
-            if gateway.key == new.in_use != old.in_use:
+            if key == new.in_use != old.in_use:
                 if new.failovers > old.failovers:
-                    _say(logging.WARNING, "failed over", **names)
+                    _say(logging.WARNING, "failed over", **names, lane=new.lane)
                 else:
-                    _say(logging.INFO, "chose a gateway", **names)
+                    _say(logging.INFO, "chose a gateway", **names, lane=new.lane)
         self._why_unreached(status.why_unreached)
 
     def _why_unreached(self, why: Unreached | None) -> None:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from chains.errors import KernelError
 from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired
-from kubeletdnat.plan.gateways import Written
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.sync.kernel import Kernel
@@ -26,20 +25,20 @@ class Round:
     """For one thread. Any other may read `desired` and `status`."""
 
     def __init__(self, config: Config, kernel: Kernel) -> None:
-        self.public_key = kernel.public_key
+        self.public_key, self.tunnel = kernel.public_key, kernel.tunnel
         self._planner, self._kernel = Planner(config, kernel.public_key), kernel
         self._schedule, self._log = Schedule(kernel.steps), RoundLog()
         self._failures: dict[Step, str] = {}
         self.desired = self._planner.update(Observations())
         self.status = Status(kernel.choice.backend.name, kernel.choice.why)
-        self.observe(kernel.inherited)
+        self.observe(Observations().set(kernel.tunnel.choice))  # as an earlier process has left it
 
     def observe(self, observations: Observations) -> Desired:
         """Update the plan, and schedule the steps whose part of it has changed."""
         self._log.observed(observations, self.desired)
         before, self.desired = self.desired, self._planner.update(observations)
         delta = self.desired.delta
-        self._kernel.note(delta)
+        self._kernel.note(self.desired)
         self._log.planned(delta)
         if self.desired.frame is not before.frame:
             self._kernel.reframe(self.desired.frame)
@@ -51,15 +50,17 @@ class Round:
             Step.NODE_ROUTES: delta.node_routes,
             Step.PEERS: delta.peers,
             Step.FLOWS: self.desired.balanced != before.balanced
-            or self.desired.gateways.health != before.gateways.health,
+            or (self.desired.gateways, self.desired.report) != (before.gateways, before.report),
         }
         self._schedule.request({step: Scope.CHANGES for step, work in has_work.items() if work})
+        self.hear_tunnel()
         return self.desired
 
-    def news(self) -> Observations | None:
-        """What the steps have done that the plan must hear of. Pass it to `observe`."""
-        written = self._kernel.peers.gateway
-        return None if written == self.desired.gateways.written else Observations().set(Written(written))
+    def hear_tunnel(self) -> bool:
+        """Observe what its machine has chosen, and say whether that is new."""
+        if is_new := (choice := self.tunnel.choice) != self.desired.gateways.choice:
+            self.observe(Observations().set(choice))
+        return is_new
 
     def trigger(self, trigger: Trigger) -> None:
         self._schedule.request(FOLLOWS[trigger])
@@ -111,18 +112,9 @@ class Round:
         try:
             if step in (Step.LINK, Step.ROUTES) or (step == Step.NODE_ROUTES and step in self._failures):
                 self.read_network()
-            if step == Step.PEERS and Step.RULES in self._failures and self._move_needs_rules():
-                return Outcome(
-                    Result.FAILED, error="the next gateway maps otherwise, so the rules come first"
-                )
             return self._kernel.steps[step](self.desired, scope)
         except (KernelError, OSError) as error:  # the second, such as for having no descriptor left
             return Outcome(Result.FAILED, error=str(error))
-
-    def _move_needs_rules(self) -> bool:
-        gateways = self.desired.gateways
-        is_unlike = any(each.disagreement for each in gateways.known if each.key == gateways.in_use)
-        return bool(is_unlike or self.desired.report.asks) and gateways.in_use != self._kernel.peers.gateway
 
     def _record(self, step: Step, outcome: Outcome) -> Outcome:
         # A step's first write undoes nobody's change.
@@ -141,7 +133,7 @@ class Round:
         pending = min(sound, self._count_pending(outcomes)) if failures.keys() & _PROGRAM_NODES else 0
         # A gateway answers only from rules that are in its kernel.
         has_rules = Step.RULES not in failures and not self._schedule.scope_if_due(Step.RULES, math.inf)
-        gateways = desired.gateways._replace(in_use=self._kernel.peers.gateway)
+        choice, (found, lost) = desired.gateways.choice, self.tunnel.flows.heard
         return self.status._replace(
             network=self._kernel.routes.network,
             refusals=desired.routing.refusals,
@@ -151,11 +143,12 @@ class Round:
             rules=self.status.rules if Step.RULES in failures else desired.rules,
             nodes={**desired.first_problems, "pending": pending, "programmed": sound - pending},
             peers=len(desired.peers),
-            hears=gateways.health.answering | self._kernel.flows.found,
-            live_peers=self._kernel.peers.live,
-            gateways=gateways,
+            hears=choice.health.answering | found,
+            lost=lost,
+            live_peers=self.tunnel.peers.live,
+            gateways=desired.gateways,
             report=replace(
-                gateways.report, asks=desired.report.asks, maps=desired.report.maps if has_rules else ()
+                choice.report, asks=desired.report.asks, maps=desired.report.maps if has_rules else ()
             ),
             why_unreached=desired.why_unreached,
         )

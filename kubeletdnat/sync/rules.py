@@ -8,7 +8,7 @@ from itertools import islice
 from chains import choice
 from chains.addresses import Address
 from chains.errors import TooLargeError
-from chains.ruleset import Changes, Difference, Frame, OutboundFrame, merge
+from chains.ruleset import Changes, Difference, Frame, OutboundFrame, Purpose, merge
 from kubeletdnat.plan.desired import Delta, Desired
 from kubeletdnat.sync.outcomes import EXAMPLES, Outcome, Result, Scope
 
@@ -58,7 +58,13 @@ class Rules:
                 self._backend.update(self._unwritten, self._unwritten_nodes)
                 return self._outcome(Result.WROTE, Difference(self._unwritten), desired)
         difference = self._backend.replace(desired.translations, desired.node_addresses)
-        result = Result.RESTORED if difference.missing else Result.REPLACED
+        # A change of lane replaces the prefix rules, and no packet has gone astray.
+        lost = [
+            rule for rule in difference.missing if not (self._is_reframed and rule.purpose == Purpose.PREFIX)
+        ]
+        result = (
+            Result.RESTORED if lost or len(difference.missing) > len(difference.surplus) else Result.REPLACED
+        )
         return self._outcome(result, difference, desired)._replace(compared=True)
 
     def remove_leftovers(self, *_: object) -> Outcome:

@@ -23,7 +23,8 @@ class Status(NamedTuple):
     nodes: Mapping[str, int] = {}  # how many are programmed, are pending, or have each first problem
     peers: int = 0
     hears: frozenset[str] = frozenset()  # the keys of the gateways that answer, or the replicas found
+    lost: frozenset[str] = frozenset()  # those of the replicas that have long been missing
     live_peers: Mapping[str, LivePeer] = {}  # as last read
-    gateways: Gateways = Gateways()  # with the one that the kernel has in use
+    gateways: Gateways = Gateways()
     why_unreached: Unreached | None = None
     report: Report = Report()  # the plan's part of what we announce

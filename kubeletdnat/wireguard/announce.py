@@ -30,7 +30,7 @@ class Announcer:
     def __init__(self, config: Config, client: Client, key: str) -> None:
         self._config, self._client, self._netlink, self._key = config, client, Netlink(), key
         self.lease = OwnLease(config, client, key)
-        self._endpoint = ""
+        self._endpoints: list[str] = []
         self._refusals = FailureLog(
             "our Lease cannot be written; the board stands in", "our Lease can be written again"
         )
@@ -47,9 +47,8 @@ class Announcer:
         patch = partial(self._client.call, "PATCH", f"/api/v1/nodes/{node.name}")
         if node.announcement != (announcement := self._announcement()):
             patch(body={"metadata": {"annotations": announcement.annotations()}})
-            log.info(
-                "announced on our Node", extra={"fields": {"node": node.name, "endpoint": self._endpoint}}
-            )
+            fields = {"node": node.name, "endpoint": announcement.endpoint}
+            log.info("announced on our Node", extra={"fields": fields})
         if self._config.pod_cidrs and not node.pod_cidrs:
             # The API server lets it be set only once, so an allocator that is quicker wins.
             cidrs = [str(network) for network in self._config.pod_cidrs]
@@ -61,15 +60,17 @@ class Announcer:
         if self._config.endpoint:
             host, port = split_host_port(self._config.endpoint) or ("", 0)
             # Resolved here and not at the peers, which take nothing from an announcement but an address.
-            address = self._outgoing_address() if host == "auto" else _lowest(addresses_of(host))
-            if address is not None:
-                self._endpoint = str(Destination(address, port or self._config.listen_port))
-            elif not self._endpoint:
+            if addresses := _in_order(self._outgoing_addresses() if host == "auto" else addresses_of(host)):
+                port = port or self._config.listen_port
+                self._endpoints = [str(Destination(address, port)) for address in addresses]
+            elif not self._endpoints:
                 log.warning("found no address for --endpoint", extra={"fields": {"endpoint": host}})
-        return Announcement(self._key, self._endpoint, str(self._config.listen_port))
+        first, *others = self._endpoints or [""]
+        listed = ",".join(others) if self._config.role.dials else ""
+        return Announcement(self._key, first, str(self._config.listen_port), listed)
 
-    def _outgoing_address(self) -> Address | None:
-        """The source that the kernel picks on the default route, else on the way to the API server."""
+    def _outgoing_addresses(self) -> list[Address]:
+        """The one source that the kernel picks on the default route, else on the way to the API server."""
         route = self._netlink.default_route()
         beyond = [
             *(route.gateways if route else ()),
@@ -79,8 +80,8 @@ class Announcer:
         sources = [way.source for way in ways if way and way.source and not way.source.is_loopback]
         # A link-local gateway says nothing of our address, but its link does.
         if not sources and route and route.link and (link := self._netlink.link(route.link)):
-            return _lowest(self._netlink.addresses(link))
-        return sources[0] if sources else None
+            return _in_order(self._netlink.addresses(link))[:1]
+        return sources[:1]
 
 
 def withdraw(client: Client, node_name: str) -> None:
@@ -90,5 +91,5 @@ def withdraw(client: Client, node_name: str) -> None:
         client.call("PATCH", f"/api/v1/nodes/{node_name}", body=body)
 
 
-def _lowest(addresses: Iterable[Address]) -> Address | None:
-    return min(addresses, key=lambda address: (address.version, int(address)), default=None)
+def _in_order(addresses: Iterable[Address]) -> list[Address]:
+    return sorted(set(addresses), key=lambda address: (address.version, int(address)))

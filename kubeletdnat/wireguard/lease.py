@@ -23,6 +23,7 @@ from kubeletdnat.cluster.api.objects import Object
 from kubeletdnat.cluster.member import (
     ADDRESSES_ANNOTATION,
     KINDS,
+    LANES_ANNOTATION,
     SETTINGS_ANNOTATION,
     Gateway,
     Member,
@@ -213,6 +214,7 @@ class OwnLease:
         notes = announcement.annotations() | report.annotations()
         notes[ADDRESSES_ANNOTATION] = ",".join(self._addresses(offset))
         notes[SETTINGS_ANNOTATION] = self._config.shared_settings
+        notes[LANES_ANNOTATION] = "0,1" if self._config.role.relays and self._config.twins else ""
         return {
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Container, Mapping, Set
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +21,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.wireguard import flows, wg
 from kubeletdnat.wireguard.announce import Announcer
+from kubeletdnat.wireguard.drain import Drain
 from kubeletdnat.wireguard.readiness import Readiness
 from kubeletdnat.wireguard.roster import Deliver, Roster
 
@@ -28,8 +29,6 @@ _LONGEST_CALLS = 300.0
 _LONGEST_LEAVING = 2.0
 # After a drain the API server may be another one, or be reached only by the detour.
 _LONGEST_WITHDRAWAL = 5.0
-# A replica that has just chosen us says so within a second. The longest fits a pod's usual grace period.
-_SHORTEST_DRAIN, _LONGEST_DRAIN_ALONE, _LONGEST_DRAIN = 1.5, 5.0, 20.0
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +66,20 @@ class Membership:
         self._standing: Standing | None = None
         self._readiness = Readiness(key, is_gateway=self._role.relays)
         self._judging, self._announcing = threading.Lock(), threading.Lock()
-        self._prompt = threading.Event()
+        self._prompt, self._hurry = threading.Event(), threading.Event()
+        self._drain: Drain | None = None
+        self._has_said_goodbye = False
         self._waits = FailureLog("not ready yet", level=logging.INFO)
 
     @property
     def is_ready(self) -> bool:
         """An agent replaces only the one on its own node, so it has nobody to wait for."""
         return not self._role.has_lease or self._readiness.is_ready
+
+    @property
+    def must_drain(self) -> bool:
+        """Until a gateway has announced itself, any Lease with its key is an earlier process's."""
+        return self._role.relays and self._standing is not None
 
     def follow(self, standing: Standing) -> None:
         """A gateway announces itself once it can forward, and asks replicas to move whenever it cannot."""
@@ -130,7 +136,8 @@ class Membership:
                 time.sleep(wait)
             else:
                 failures.ended()
-                time.sleep(max(0.0, began + pause - time.monotonic()))
+                self._hurry.wait(began + pause - time.monotonic())
+                self._hurry.clear()
                 self._prompt.wait(began + wait - time.monotonic())
 
     def bury(self, member: Member) -> None:
@@ -142,19 +149,28 @@ class Membership:
             if member.is_on_board and (label := self._role.own_lease) and type(member) is KINDS[label]:
                 board.take_down(self._client, label, member.name)
 
+    def drain(self, lost: Container[str]) -> bool:
+        """A gateway asks the replicas to move, and calls this until it says that they are done."""
+        now, members = time.monotonic(), self.roster.alive()
+        if not self._drain:
+            self._drain = Drain(self._key, now, self._config.drain_timeout)
+            self._hurry.set()
+            self._prompt.set()
+        is_over = self._drain.is_over(members, lost, now, is_announced=self._has_said_goodbye)
+        if is_over and (users := [each.name for each in self._drain.users(members, lost)]):
+            log.warning("leaving while replicas still use us", extra={"fields": {"replicas": users[:5]}})
+        return is_over
+
     def leave(self) -> None:
         """Before the process ends. A replica with no key file may never be seen again, so its Lease goes."""
-        if not self._role.has_lease or (self._config.key_file and not self._role.relays):
-            return
-        if self._role.relays and not self._standing:
-            return  # any Lease with our key is an earlier process's, whose link may still work
+        may_return = self._config.key_file if not self._role.relays else not self._standing
         # Held for good, or the deletion would prompt us to take a new Lease.
-        if _in_time(self._announcing.acquire) and _in_time(self._say_goodbye):
-            if self._role.relays:
-                self._wait_for_replicas()
-                _in_time(self._keep_withdrawing, _LONGEST_WITHDRAWAL)
-            else:
-                _in_time(self._lease.withdraw)
+        if not self._role.has_lease or may_return or not _in_time(self._announcing.acquire):
+            return
+        if self._has_said_goodbye:
+            _in_time(self._keep_withdrawing, _LONGEST_WITHDRAWAL)
+        elif _in_time(self._say_goodbye):
+            _in_time(self._lease.withdraw)
 
     def _hear_members(self, kind: type[Member], changes: Mapping[str, Member | None]) -> None:
         others = [each for each in changes.values() if each and each.announcement.key != self._key]
@@ -177,6 +193,9 @@ class Membership:
         )
         refusal = self._announcer.renew(report, roster.known())
         roster.can_lease, roster.can_announce = not refusal, True
+        if self._drain and report.is_leaving and not self._has_said_goodbye:
+            self._has_said_goodbye = True
+            log.info("leaving; forwarding until the replicas' streams have ended")
         if refusal:
             self._listener.on_failure()
             period = _pause_after(refusal, backoff, period)
@@ -195,7 +214,9 @@ class Membership:
             # The first round has yet to take over the open questions of the process before us.
             own = (each for each in self.roster.alive() if each.announcement.key == self._key)
             return Report(asks=next((each.report.asks for each in own), ()))
-        return msgspec.structs.replace(standing.report, is_leaving=not standing.can_forward)
+        return msgspec.structs.replace(
+            standing.report, is_leaving=bool(self._drain) or not standing.can_forward
+        )
 
     def _hears(self, standing: Standing) -> set[str]:
         """Nothing checks an agent, or a replica that has no flow. For those a recent handshake will do."""
@@ -236,21 +257,6 @@ class Membership:
                 return self._lease.withdraw()
             time.sleep(0.25)
         return self._lease.withdraw()
-
-    def _wait_for_replicas(self) -> None:
-        log.info("leaving; forwarding until the replicas have moved")
-        began = time.monotonic()
-        while True:
-            members = self.roster.alive()
-            users = [each.name for each in members if each.report.gateway == self._key]
-            has_heir = any(isinstance(each, Gateway) and not each.report.is_leaving for each in members)
-            waited = time.monotonic() - began
-            if not users and waited > _SHORTEST_DRAIN:
-                return
-            if waited > (_LONGEST_DRAIN if has_heir else _LONGEST_DRAIN_ALONE):
-                log.warning("leaving while replicas still use us", extra={"fields": {"replicas": users[:5]}})
-                return
-            time.sleep(0.05)
 
 
 def _pause_after(error: ApiError, backoff: Backoff, period: float) -> float:

@@ -1,24 +1,21 @@
 """Which peers to write, so that the interface's match the plan's and the others are not touched."""
 
-import contextlib
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from chains.addresses import Destination, is_within
-from chains.errors import KernelError
 from kubeletdnat.config import Config
 from kubeletdnat.host import sockets
 from kubeletdnat.plan import mapping
 from kubeletdnat.plan.desired import Desired
-from kubeletdnat.plan.gateways import InUse
-from kubeletdnat.plan.topology import Peer
+from kubeletdnat.plan.frozen_map import FrozenMap
+from kubeletdnat.plan.gateways import LANE_1_IS_OPEN
+from kubeletdnat.plan.topology import Peer, PeerKind
 from kubeletdnat.wireguard import wg
 from kubeletdnat.wireguard.device import Device
-from kubeletdnat.wireguard.streams import Handover, Move
-
-_Before = Mapping[str, Peer | wg.LivePeer | None]
+from kubeletdnat.wireguard.streams import Before, Streams
 
 
 class PeerDiff(NamedTuple):
@@ -34,82 +31,80 @@ class PeerDiff(NamedTuple):
 
 
 class Written(NamedTuple):
-    diff: PeerDiff
+    peers: int = 0
+    removed: int = 0
     is_repair: bool = False  # it went beyond the plan's changes
-    resume_at: float = math.inf
 
 
 class Peers:
-    def __init__(self, config: Config, device: Device) -> None:
+    def __init__(self, config: Config, device: Device, streams: Streams) -> None:
         self.live: Mapping[str, wg.LivePeer] = {}  # as last read
-        self.gateway: str | None = None  # the one in use, as last read or written
-        self._config, self._device = config, device
-        self._unwritten: dict[str, Peer | None] = {}  # each changed peer, as it was when we last wrote
-        self._has_written = False
-        self._departures, self._handover = Departures(), Handover()
+        self.written: FrozenMap[str, Peer] = FrozenMap()
+        self.has_written = False
+        self._config, self._device, self._streams = config, device, streams
+        self._changed: set[str] = set()
+        self._gateways: set[str] = set()  # as written
+        self._departures, self._untold = Departures(), Written()
 
-    def note(self, changed: Mapping[str, Peer | None]) -> None:
-        for key, before in changed.items():
-            self._unwritten.setdefault(key, before)
-
-    def find_gateway(self) -> InUse:
-        """An earlier process may have left one in use. No node has a whole access network."""
-        with contextlib.suppress(KernelError):  # the step `link` will say why
-            for key, peer in self._device.peers().items():
-                if not peer.allowed.isdisjoint(self._config.access_networks):
-                    self.gateway = key
-                    return InUse(key, bool(peer.handshake))
-        return InUse(None)
+    def note(self, keys: Iterable[str]) -> None:
+        self._changed.update(keys)
 
     def diff(self, desired: Desired) -> PeerDiff:
         self.live = self._device.peers()
-        return from_device(self.live, desired.peers, time.time(), is_first_look=not self._has_written)
+        return from_device(self.live, desired.peers, time.time(), is_first_look=not self.has_written)
 
-    def write(self, desired: Desired, *, reads_first: bool) -> Written:
-        now, gateways, planned = time.monotonic(), desired.gateways, self._unwritten
-        # Streams change hands only where there is a gateway. Those that are open before the write surely do.
-        move = Move(desired, self._as_written(desired)) if self.gateway and planned else None
-        streams = list(sockets.streams()) if move else []
-        is_patient = gateways.is_handover and gateways.in_use != self.gateway and not reads_first
-        if move and is_patient and (later := self._handover.postponed_until(move, streams, now)):
-            return Written(PeerDiff([], []), resume_at=later)
-        if desired.refused and gateways.in_use != self.gateway:
-            # Begun before the refusal, they keep an access address that may lead elsewhere after the move.
-            waiting = (each for each in sockets.connects() if each.far in desired.refused)
-            sockets.reset(waiting, "the connects to a refused node")
-        diff = self._write(desired, reads_first=reads_first)
-        if move:
-            sockets.reset(move.broken(streams))
-            self._handover.moved(move.broken(sockets.streams()), time.monotonic())
-        self._unwritten, self._has_written, self.gateway = {}, True, gateways.in_use
-        is_repair = not {*(setting.key for setting in diff.write), *diff.remove} <= planned.keys()
-        return Written(diff, is_repair, self._handover.reset_stragglers(now))
+    def write(self, desired: Desired, *, reads_first: bool) -> None:
+        self._write(desired, self._changed, reads_first=reads_first)
+        self._changed, self.has_written = set(), True
 
-    def _as_written(self, desired: Desired) -> _Before:
-        return self._unwritten if self._has_written else dict.fromkeys(desired.peers) | self._device.peers()
+    def write_gateways(self, desired: Desired) -> None:
+        """Other peers wait for their rules."""
+        self._write(desired, set(), reads_first=False)
 
-    def _write(self, desired: Desired, *, reads_first: bool) -> PeerDiff:
-        diff, planned = from_changes(self._unwritten, desired.peers), self._unwritten
+    def take_written(self) -> Written:
+        """Since the last call."""
+        written, self._untold = self._untold, Written()
+        return written
+
+    def _write(self, desired: Desired, keys: set[str], *, reads_first: bool) -> None:
+        keys = keys | self._gateways | {each.key for each in desired.gateways.known}
+        planned = {key: old for key in keys if (old := self.written.get(key)) != desired.peers.get(key)}
+        diff = from_changes(planned, desired.peers)
         if reads_first:
             found = self.diff(desired)
             # That a known peer has announced a new endpoint is news that the interface cannot tell us.
             moved = [setting for setting in diff.write if setting.endpoint and planned[setting.key]]
-            diff = PeerDiff(
-                list({setting.key: setting for setting in found.write + moved}.values()), found.remove
-            )
-        # The new gateway takes its prefixes from the old one, so that they are never nobody's.
-        diff.write.sort(key=lambda setting: setting.key != desired.gateways.in_use)
-        before = self.live if reads_first else planned
+            diff = PeerDiff(list({each.key: each for each in found.write + moved}.values()), found.remove)
+        before: Before = self.live if reads_first else planned
+        # Who gains a prefix takes it from its holder, so that it is never nobody's.
+        diff.write.sort(key=lambda each: bool((old := before.get(each.key)) and each.allowed <= old.allowed))
         # First, so that the reset still has a way to the other end.
         if stranded := set(_stranded(desired, self._config, diff, before)):
             sockets.reset(stream for stream in sockets.streams() if stream.far in stranded)
-        self._with_learned_endpoints(desired.frame.interface, diff, before).apply(desired.frame.interface)
-        return diff
+        changed = planned if self.has_written else {**dict.fromkeys(desired.peers), **self.live}
+        with (
+            self._streams.moving(desired, changed) if self._moves_streams(desired, changed) else nullcontext()
+        ):
+            self._with_learned_endpoints(diff, before).apply(self._config.interface)
+        self.written = self.written.updated({key: desired.peers.get(key) for key in planned})
+        self._gateways = {
+            key for key in keys if (peer := self.written.get(key)) and peer.kind == PeerKind.GATEWAY
+        }
+        is_repair = not {*(setting.key for setting in diff.write), *diff.remove} <= planned.keys()
+        peers, removed, was_repair = self._untold
+        self._untold = Written(peers + len(diff.write), removed + len(diff.remove), was_repair or is_repair)
 
-    def _with_learned_endpoints(self, interface: str, diff: PeerDiff, before: _Before) -> PeerDiff:
+    def _moves_streams(self, desired: Desired, before: Before) -> bool:
+        """They change hands only where there is a gateway."""
+        if not (self._gateways or (desired.has_gateway and self._config.role.dials and not self.has_written)):
+            return False
+        pairs = ((old, desired.peers.get(key)) for key, old in before.items())
+        return any(not (old and new) or (old.allowed ^ new.allowed) - {LANE_1_IS_OPEN} for old, new in pairs)
+
+    def _with_learned_endpoints(self, diff: PeerDiff, before: Before) -> PeerDiff:
         now, departures = time.monotonic(), self._departures
-        if gone := {key: peer for key in diff.remove if (peer := self._unwritten.get(key))}:
-            departures.note(gone, wg.endpoints(interface, gone), now)
+        if gone := {key: peer for key in diff.remove if (peer := self.written.get(key))}:
+            departures.note(gone, wg.endpoints(self._config.interface, gone), now)
         write = [
             departures.redirect(one, now) if one.endpoint or not before.get(one.key) else one
             for one in diff.write
@@ -117,7 +112,7 @@ class Peers:
         return PeerDiff(write, diff.remove)
 
 
-def _stranded(desired: Desired, config: Config, diff: PeerDiff, before: _Before) -> Iterator[Destination]:
+def _stranded(desired: Desired, config: Config, diff: PeerDiff, before: Before) -> Iterator[Destination]:
     """A connection keeps its first translation, so it is lost when its node loses that access address."""
     for key, allowed, _ in diff.write:
         for prefix in old.allowed - allowed if (old := before.get(key)) else ():

@@ -89,9 +89,9 @@ def endpoints(interface: str, public_keys: Container[str]) -> dict[str, Destinat
     return {key: place for key, _, text in rows if key in public_keys and (place := parse_destination(text))}
 
 
-def received(interface: str) -> dict[str, int]:
+def received(interface: str, seconds: float | None = None) -> dict[str, int]:
     """Bytes from each peer, handshakes and keepalives included."""
-    rows = (line.split("\t") for line in _run("show", interface, "transfer").splitlines())
+    rows = (line.split("\t") for line in _run("show", interface, "transfer", seconds=seconds).splitlines())
     return {key: int(count) for key, count, _ in rows}
 
 
@@ -127,21 +127,23 @@ def remove_peers(interface: str, public_keys: list[str]) -> None:
         _run("set", interface, *(word for key in batch for word in ("peer", key, "remove")))
 
 
-def replace_peers(interface: str, settings: list[Setting]) -> None:
+def replace_peers(interface: str, settings: Iterable[Setting]) -> None:
     """A new peer begins a handshake at once, where an old one would wait five seconds from the last.
 
     In one call, so that no reader finds the peer missing.
     """
+    words = []
     for key, allowed, endpoint in settings:
-        anew = ["endpoint", str(endpoint), "persistent-keepalive", str(KEEPALIVE_SECONDS)]
-        anew += ["allowed-ips", ",".join(map(str, allowed))]
-        _run("set", interface, "peer", key, "remove", "peer", key, *anew)
+        words += ["peer", key, "remove", "peer", key, "endpoint", str(endpoint)]
+        words += ["persistent-keepalive", str(KEEPALIVE_SECONDS), "allowed-ips", ",".join(map(str, allowed))]
+    if words:
+        _run("set", interface, *words)
 
 
-def _run(*arguments: str, stdin: str = "") -> str:
+def _run(*arguments: str, stdin: str = "", seconds: float | None = None) -> str:
     if not (tool := find_tool("wg")):
         raise UnavailableError("wg is not installed; it is in the package wireguard-tools")
-    output = run_tool([tool, *arguments], stdin)
+    output = run_tool([tool, *arguments], stdin, seconds=seconds)
     if output.status != 0:
         raise KernelError(f"wg {arguments[0]} failed: {_KEY.sub('(a key)', output.complaint())}")
     return output.stdout

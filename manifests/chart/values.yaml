@@ -14,7 +14,7 @@ remoteNetworks: []
 
 # Any other flag, for every pod, such as {on-clash: reassign, node-cidr: [10.1.0.0/16]}.
 flags: {}
-# Other variables, such as {GOMEMLIMIT: 400MiB} for wireguard-go.
+# Other variables, such as {GOMAXPROCS: 2} for wireguard-go.
 env: {}
 
 # Mounts /dev/net/tun, for nodes whose kernel has no WireGuard.
@@ -35,8 +35,8 @@ resources:
 gateways:
   enabled: true
   replicas: 2
-  # For these pods alone.
-  flags: {}
+  # For these pods alone. A leaving gateway carries its streams for up to drain-timeout.
+  flags: {drain-timeout: 5m}
   nodeSelector: {}
   tolerations: []
 

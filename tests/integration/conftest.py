@@ -1,5 +1,7 @@
 """Fixtures for tests in the lab. tests/lab/README.md describes them."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Host, Lab, Topology
@@ -80,6 +82,15 @@ def dual(flags):
 @pytest.fixture
 def mesh(lab, api):
     return Mesh(lab, api)
+
+
+@pytest.fixture
+def streams():
+    """Opens a stream on each of a replica's paths, in a world of gateways."""
+    with ExitStack() as stack:
+        yield lambda world, replica: [
+            stack.enter_context(host.stream(address, timeout=5)) for host, address, _ in world.paths(replica)
+        ]
 
 
 @pytest.fixture(scope="module")

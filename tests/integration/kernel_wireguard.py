@@ -4,13 +4,15 @@ Emulation is slow, so the tests share one world, and take it apart as they go.
 """
 
 import errno
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.lab import KUBELET_PORT, Lab, eventually
+from tests.integration.streams import connects, is_reset
+from tests.lab import KUBELET_PORT, LAYOUTS, Lab, consistently, eventually
 from tests.lab.callers import Callers
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import INTERFACE, PATIENCE, made_up_key
@@ -18,6 +20,7 @@ from tests.lab.qemu import OuterApi
 
 FAILOVERS = "kubeletdnat_gateway_failovers_total"
 LONGEST_START = 300
+EACH_LAYOUT = pytest.mark.parametrize("number", range(2), ids=LAYOUTS)
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +32,12 @@ def shared_lab():
 
 @pytest.fixture(scope="module")
 def world(shared_lab):
-    """Two replicas, two gateways, and a node with an agent beside one without."""
+    """Two replicas, two gateways, and a node with an agent beside one without. Each pair has both layouts."""
     world = Gateways.of(shared_lab, OuterApi(shared_lab), (4, 6), replicas=2, remote=False)
+    world.common_flags = ["--drain-timeout", "5m"]
+    for backend, *ends in zip(LAYOUTS, world.replicas, world.gateways, strict=True):
+        for machine in ends:
+            machine.extra_flags += ["--backend", backend]
     world.add_worker("meshed")
     for machine in members(world):
         machine.host.shim("wg", "").unlink()  # the lab's wrapper costs a shell for each call
@@ -100,7 +107,10 @@ def test_a_connect_that_begins_before_the_replica_is_found_succeeds(world):
     assert late.agent.stop(60) == 0
     late.command("cleanup")
     world.balancer.serve([early.address])
-    start(late)
+    late.start().process.wait_until(
+        lambda: late.agent.logs(msg="chose a gateway") or time.sleep(1), LONGEST_START
+    )
+    eventually(lambda: len(late.peers()), PATIENCE, equals=3)
     assert {late.peers()[gateway.key].endpoint for gateway in world.gateways} == {"127.0.0.1:9"}
 
     paths = world.paths(late)
@@ -126,45 +136,85 @@ def test_no_stream_notices_a_gateways_controller_being_killed_and_restarted(worl
     assert world.in_use_by(replica) is gateway
 
 
-def test_a_failover_resets_the_streams_that_only_listen(world):
-    replica = world.replicas[0]
-    lost, before = world.in_use_by(replica), replica.agent.metrics()[FAILOVERS]
-    (survivor,) = set(world.gateways) - {lost}
+def on_lanes(world, replica):
+    """A stream to the node and to its Service, in both families."""
+    plain = world.workers[0]
+    return [replica.host.stream(each, timeout=10) for each in plain.addresses + world.services(plain)]
+
+
+def test_the_search_finds_lost_flows_behind_a_round_robin_balancer_and_streams_go_on(world):
+    opened = [each for replica in world.replicas for each in on_lanes(world, replica)]
+    world.balancer.serve((each.address for each in world.replicas), in_turn=True)
+    world.forget_flows()
+    assert all(stream.echoes(timeout=PATIENCE) for stream in opened)
+    world.wait_connected()
+    for stream in opened:
+        stream.close()
+
+
+@EACH_LAYOUT
+def test_streams_on_a_lane_outlive_a_blink_and_are_reset_once_their_gateway_is_gone(world, number):
+    replica, opened = world.replicas[number], []
+    for _ in range(2):  # one on each lane
+        lost, before = world.in_use_by(replica), replica.agent.metrics()[FAILOVERS]
+        survivor, opened = world.standby_of(replica), opened + on_lanes(world, replica)
+        lost.set_cable("down")
+        eventually(lambda: world.carrier(replica), PATIENCE, equals=survivor)
+        lost.set_cable("up")
+        assert all(stream.echoes(timeout=PATIENCE) for stream in opened)
+        world.wait_connected()
+        assert replica.agent.metrics()[FAILOVERS] > before
+    for stream in opened:
+        stream.close()
+
+    lost = world.in_use_by(replica)
     with streams(world, replica) as (carried, direct):
         lost.set_cable("down")
-        for stream in carried:
-            with pytest.raises(ConnectionAbortedError):
-                stream.socket.recv(1)
+        assert all(is_reset(stream, PATIENCE) for stream in carried)
         assert all(stream.echoes() for stream in direct)
     eventually(world.unreached, PATIENCE, equals=[])
-    assert replica.agent.metrics()[FAILOVERS] == before + 1
-
     lost.set_cable("up")
     world.wait_connected()
-    assert {world.in_use_by(each) for each in world.replicas} == {survivor}
 
 
-def test_a_gateway_leaves_on_sigterm_and_no_connect_fails(world):
-    replica, plain = world.replicas[0], world.workers[0]
-    old, before = world.in_use_by(replica), replica.agent.metrics()[FAILOVERS]
-    (heir,) = set(world.gateways) - {old}
-    with ThreadPoolExecutor(1) as thread:
-        exit_status = thread.submit(old.agent.stop, 60)
-        while not exit_status.done():
-            replica.host.dial(plain.address, KUBELET_PORT).close()
-            time.sleep(0.1)
-    assert exit_status.result() == 0
-    assert world.gateway_leases().keys() == {heir.key}
-    assert {world.in_use_by(each) for each in world.replicas} == {heir}
-    old.set_cable("down")
+def test_a_gateway_that_loses_the_nodes_is_left(world):
+    replica = world.replicas[0]
+    old, new = world.in_use_by(replica), world.standby_of(replica)
+    old.filter("forward", "drop")
+    eventually(lambda: world.carrier(replica), PATIENCE, equals=new)
+    old.host.nft("delete table ip lab\n")
+    world.wait_connected()
+
+
+@EACH_LAYOUT
+def test_a_gateway_drains_on_sigterm_and_no_connect_fails(world, number):
+    old, heir, plain = world.gateways[number], world.gateways[1 - number], world.workers[0]
+    heir.set_cable("down")
+    eventually(lambda: {world.in_use_by(each) for each in world.replicas}, PATIENCE, equals={old})
+    heir.set_cable("up")
+    world.wait_connected()
+    replica, opened = (
+        world.replicas[number],
+        [each for one in world.replicas for each in on_lanes(world, one)],
+    )
+    with connects(replica, plain.address) as errors:
+        old.agent.process.signal(signal.SIGTERM)
+        eventually(lambda: {world.in_use_by(each) for each in world.replicas}, PATIENCE, equals={heir})
+        consistently(lambda: all(stream.echoes() for stream in opened), 8)
+        for stream in opened:
+            stream.close()
+        assert old.agent.process.wait(PATIENCE) == 0
+    assert (errors, world.gateway_leases().keys()) == ([], {heir.key})
     assert world.unreached() == []
-    assert replica.agent.metrics()[FAILOVERS] == before
+    start(old)
+    world.wait_connected()
 
 
 def test_nobody_logged_an_error_and_cleanup_leaves_nothing_in_any_role(world):
     for machine in members(world):
         machine.agent.kill()
-    assert [record for machine in members(world) for record in machine.agent.logs(level="error")] == []
+    errors = {record["msg"] for machine in members(world) for record in machine.agent.logs(level="error")}
+    assert errors <= {"no gateway reaches us"}  # which was true of the late replica
     for machine in (world.gateways[0], world.workers[1], world.replicas[0]):
         assert f"interface {INTERFACE}" in machine.command("cleanup")
         assert INTERFACE not in machine.host.ip("link show")

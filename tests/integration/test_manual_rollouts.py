@@ -11,8 +11,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.lab import Lab, consistently, eventually
+from tests.lab import Lab, consistently, eventually, find
 from tests.lab.client import ApiError
+from tests.lab.hosted import web
+from tests.lab.hosted.probes import BACKEND
 from tests.lab.two_clusters import BOTH, NEW, SEED_NAMESPACE, TwoClusters, pods
 from tests.lab.webhooks import BOTH as WEBHOOK_KINDS
 from tests.lab.webhooks import NAME, CatchAll
@@ -147,6 +149,39 @@ def test_rollouts_that_cannot_reach_the_other_end_halt_and_the_old_pods_serve_on
     eventually(lambda: len(world.our_images()), 60, equals=3)
 
 
+def test_exec_logs_and_a_forwarded_port_outlive_an_upgrade_of_the_gateways(world):
+    old, host = pods(world.api, "kubeletdnat"), world.workstation
+
+    def kubectl(*words):
+        return host.spawn(find("kubectl"), f"--kubeconfig={world.api.admin_kubeconfig}", *words)
+
+    ticks = "for i in $(seq 3000); do echo tick | tee /proc/1/fd/1; sleep 0.2; done"
+    followers = kubectl("exec", BACKEND, "--", "sh", "-c", ticks), kubectl("logs", "--follow", BACKEND)
+    forwarder = kubectl("port-forward", BACKEND, f"18080:{web.HTTP_PORT}")
+
+    def all_go_on():
+        counts = [each.output().count("tick") for each in followers]
+        for follower, count in zip(followers, counts, strict=True):
+            follower.wait_until(lambda one=follower, before=count: one.output().count("tick") > before, 20)
+        return web.who_serves(host, "127.0.0.1", 18080) == BACKEND
+
+    def remaining():
+        names = world.api.kubectl("get", "pods", "--namespace=kubeletdnat", "--output=name").stdout
+        return [pod for pod in old if pod["metadata"]["name"] in names]
+
+    forwarder.wait_for_output("Forwarding from")
+    assert all_go_on()
+    upgrade = "upgrade kubeletdnat manifests/chart --reuse-values --wait --set=gateways.flags.log-debug=false"
+    host.sh(f"helm --kube-context=hosted --namespace=kubeletdnat {upgrade}")
+    # Only the one that carries the streams is left.
+    uids = {pod["metadata"]["uid"] for pod in old}
+    eventually(lambda: uids.isdisjoint(pod["metadata"]["uid"] for pod in pods(world.api, "kubeletdnat")), 90)
+    eventually(lambda: len(remaining()), 60, equals=1)
+    consistently(lambda: all_go_on() and world.what_works() == BOTH and len(remaining()) == 1, 3)
+    for each in (*followers, forwarder):
+        each.kill()
+
+
 def test_an_upgrade_replaces_every_pod_and_the_api_server_refuses_nobody(world):
     def upgrade():
         world.follow("upgrading.md", "Upgrade")
@@ -164,6 +199,7 @@ def test_an_upgrade_replaces_every_pod_and_the_api_server_refuses_nobody(world):
 @pytest.mark.parametrize("policy", ["Fail", "Ignore"])
 def test_a_control_plane_that_is_replaced_under_catch_all_webhooks_is_back_within_15_seconds(world, policy):
     seed = world.seed.api
+    eventually(lambda: "Terminating" not in world.api.kubectl("get", "pods", "--all-namespaces").stdout, 120)
     with CatchAll(world.api, {"namespace": "default", "name": "webhook"}, policy):
         assert is_serving(world)
         before, old = tenants_objects(world), pods(seed, SEED_NAMESPACE)

@@ -33,7 +33,9 @@ REMAPS = tuple(
 )
 EXEMPT = (Exemption(port=53), Exemption(V4[1]), Exemption(V4[2], 443), Exemption(V6[2], 5432))
 FRAMES = {
-    "control plane with remote networks": replace(DUAL, remapped=REMAPS, exempt=EXEMPT),
+    "control plane with remote networks": replace(
+        DUAL, remapped=REMAPS, exempt=EXEMPT, confined=V4[:2] + V6[:1], tried=V4[:1] + V6[:1]
+    ),
     "gateway with remote networks": RelayFrame(*BOTH_FAMILIES, guarded=V4[:1], remapped=REMAPS),
     "gateway behind balancers": RelayFrame(
         *("node-access-dnat", "tun0", (4,)),

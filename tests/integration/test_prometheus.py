@@ -109,7 +109,7 @@ CASES = {
     "KubeletDNATGatewaySilent": (
         {"kubeletdnat_gateway_up gateway=g holder=one": ZERO, "kubeletdnat_gateway_unreached": ZERO},
         {"gateway": "g", "holder": "one"},
-        "one is silent, so it cannot take over.",
+        "one is silent or misses a node, so it cannot take over.",
         [
             {"kubeletdnat_gateway_up gateway=g holder=one": "1x53 0x6"},
             {"kubeletdnat_gateway_up gateway=g holder=one": ZERO, "kubeletdnat_gateway_unreached": ONE},
@@ -117,7 +117,7 @@ CASES = {
     ),
     "KubeletDNATGatewayFlapping": (
         {"kubeletdnat_gateway_failovers_total": "0+0.2x60"}, {},
-        "Each failover resets its streams.",
+        "Each failover can fail the calls that are under way.",
         [{"kubeletdnat_gateway_failovers_total": "0x40 2x19"}],
     ),
     "KubeletDNATWebhookBlocksGateways": (

@@ -17,8 +17,10 @@ def opened(name, frame):
 
 
 def test_the_rules_that_a_further_remote_network_lacks_name_that_network(host, backend):
-    before = OutboundFrame(*PLACE, remapped=(SERVICES,))
-    after = replace(before, remapped=(SERVICES, PODS), exempt=(Exemption(port=53),))
+    before = OutboundFrame(*PLACE, remapped=(SERVICES,), confined=(SERVICES.to,))
+    after = replace(
+        before, remapped=(SERVICES, PODS), confined=(SERVICES.to, PODS.to), exempt=(Exemption(port=53),)
+    )
     with host.enter():
         with opened(backend, before) as kernel:
             kernel.replace({})

@@ -218,15 +218,17 @@ def test_either_version_of_a_replica_uses_either_version_of_a_gateway_and_takes_
         replica.host.version = version
     world.start()
 
-    # As a rollout does. Each time the gateway must find both replicas behind the balancer.
-    gateway = world.add_gateway()
-    gateway.host.version = NEW
-    gateway.start().wait_ready()
-    world.wait_connected()
-    assert old_gateway.agent.stop() == 0
-    world.remove(old_gateway)
-    world.wait_connected()
-    assert [world.in_use_by(replica) for replica in world.replicas] == [gateway] * 2
+    # Each time the gateway must find both replicas behind the balancer. Two rollouts end on lane 0.
+    gateway = old_gateway
+    for _ in range(2):
+        old, gateway = gateway, world.add_gateway()
+        gateway.host.version = NEW
+        gateway.start().wait_ready()
+        world.wait_connected()
+        assert old.agent.stop() == 0
+        world.remove(old)
+        world.wait_connected()
+        assert [world.in_use_by(replica) for replica in world.replicas] == [gateway] * 2
 
     # In one pod, the other version finds the key, the flows, the rules and the Lease.
     before = stored(world, gateway)
@@ -242,3 +244,19 @@ def test_either_version_of_a_replica_uses_either_version_of_a_gateway_and_takes_
             world.wait_connected()
             assert callers.losses() == [], f"{machine.name} went to the {machine.host.version}"
             assert stored(world, gateway) == before
+
+
+def test_the_release_takes_over_either_end_while_lane_1_is_open(lab, api):
+    """It knows no lane 1, so the streams there are lost. All else heals."""
+    world = Gateways.of(lab, api, gateways=1)
+    world.start()
+    (replica,) = world.replicas
+    for is_replica in (False, True):
+        gateway = world.replace(world.gateways[0])
+        assert ": 244.254." in replica.host.netfilter()["nftables"]
+        machine = replica if is_replica else gateway
+        machine.agent.kill()
+        machine.host.version = OLD
+        machine.start().wait_ready()
+        world.wait_connected()
+        assert ": 244.254." not in replica.host.netfilter()["nftables"]

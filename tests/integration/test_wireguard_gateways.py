@@ -1,72 +1,16 @@
 """Replicas behind one balanced UDP port, and gateways behind NAT: being found, failover and leaving."""
 
-import signal
-import socket
-import struct
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from tests.integration.streams import is_reset
 from tests.lab import LAYOUTS, consistently, eventually, find
 from tests.lab.callers import Callers
-from tests.lab.gateways import Gateways
+from tests.lab.gateways import PODS, Gateways
 from tests.lab.mesh import PATIENCE
 
 FAILOVERS = "kubeletdnat_gateway_failovers_total"
-BYTES_ACKED = struct.Struct("=120xQ")  # in tcp_info, where a SYN counts as one
-
-
-@pytest.fixture
-def streams():
-    """Opens a stream on each of a replica's paths."""
-    with ExitStack() as stack:
-        yield lambda world, replica: [
-            stack.enter_context(host.stream(address, timeout=5)) for host, address, _ in world.paths(replica)
-        ]
-
-
-def is_reset(stream):
-    """While it only listens, as a download does."""
-    try:
-        stream.socket.recv(1)
-    except (ConnectionAbortedError, ConnectionResetError):
-        return True
-    except TimeoutError:
-        pass
-    return False
-
-
-def had_opened(client):
-    info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
-    return BYTES_ACKED.unpack(info) != (0,)
-
-
-@contextmanager
-def connects(replica, address):
-    """Connects all the while. Gives two lists of errors: before the handshake's end, and after it."""
-    failed, cut_short, count, is_over = [], [], 0, False
-
-    def keep_connecting():
-        nonlocal count
-        while not is_over:
-            with replica.host.socket() as client:
-                client.settimeout(5)
-                try:
-                    client.connect((address, 10250))
-                except OSError as error:
-                    (cut_short if had_opened(client) else failed).append(type(error))
-            count += 1
-            time.sleep(0.01)
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(keep_connecting)
-        try:
-            yield failed, cut_short
-        finally:
-            is_over = True
-    assert count > 10
 
 
 @pytest.mark.parametrize("backend", LAYOUTS)
@@ -117,43 +61,6 @@ def test_failover_and_a_new_flow_need_no_api_server(lab, private_api, streams):
         router.run("conntrack", "--delete", "--proto", "udp")
     assert all(each.echoes(timeout=PATIENCE) for each in opened)
     assert replica.agent.metrics()[FAILOVERS] == 1
-
-
-def test_a_rolling_update_of_the_gateways_fails_no_connect(lab, api, streams):
-    world = Gateways.of(lab, api)
-    world.start()
-    (replica,), (worker,) = world.replicas, world.workers
-    stream = streams(world, replica)[0]
-    with connects(replica, world.services(worker)[0]) as (failed, cut_short):
-        for old in list(world.gateways):
-            world.add_gateway().start().wait_ready()
-            assert old.agent.stop(30) == 0
-            assert not old.agent.logs(level="warning")
-            world.remove(old)
-    assert failed == []
-    # Each of the two moves resets what is open, even if its client has not yet woken from the connect.
-    assert cut_short in [[ConnectionAbortedError] * moves for moves in range(3)]
-    assert is_reset(stream)
-    assert replica.agent.metrics()[FAILOVERS] == 0
-    assert world.gateway_leases().keys() == {each.key for each in world.gateways}
-
-
-def test_a_leaving_gateway_is_given_up_between_two_requests(lab, api):
-    world = Gateways.of(lab, api)
-    world.start("--extra-port", "8443")
-    (replica,), (worker,) = world.replicas, world.workers
-    old = world.in_use_by(replica)
-    with worker.host.socket() as server:
-        server.bind(("", 8443))
-        server.listen()
-        with replica.host.dial(worker.address, 8443) as client, server.accept()[0] as webhook:
-            client.send(b"?")
-            old.agent.process.signal(signal.SIGTERM)
-            eventually(lambda: replica.agent.metrics().value("kubeletdnat_gateways", state="leaving"))
-            webhook.send(b"!")
-            assert client.recv(1) == b"!"
-    assert old.agent.process.wait() == 0
-    assert world.in_use_by(replica) is not old
 
 
 def test_a_connect_that_begins_before_the_replica_is_found_succeeds(lab, api):
@@ -268,18 +175,22 @@ def test_the_gateway_forwards_only_what_is_listed_and_only_once_it_can(lab, api,
     assert [caller.ask(inside) for caller in (gateway.host, worker.host)] == [None, None]
 
 
-def test_a_stream_that_opens_on_the_old_gateway_during_a_failover_is_reset_and_later_ones_live(lab, api):
-    world = Gateways.of(lab, api)
+def test_a_stream_that_opens_on_the_old_gateway_while_allowed_ips_move_is_reset_and_later_ones_live(lab, api):
+    world = Gateways.of(lab, api, remote=False)
     world.start()
-    (replica,), address = world.replicas, world.workers[0].address
-    old, folder = world.in_use_by(replica), replica.host.directory
+    (replica,), address = world.replicas, world.workers[0].pod_address
+    old, heir, folder = world.in_use_by(replica), world.standby_of(replica), replica.host.directory
     # It waits on both sides of the write.
     replica.host.shim(
         "wg",
         f"""
         hold() {{ touch {folder}/$1; for _ in $(seq 300); do [ ! -e {folder}/$1 ] || sleep 0.05; done; }}
-        [ "$1" = addconf ] && mkdir {folder}/once || exec {find("wg")} "$@"
-        hold before; {find("wg")} "$@"; hold after
+        [ "$1" = addconf ] || exec {find("wg")} "$@"
+        input=$(cat)
+        write() {{ echo "$input" | {find("wg")} "$@"; }}
+        echo "$input" | sed -n '\\|={heir.key}|,/Peer/p' | grep -qF {PODS[0]} && mkdir {folder}/once ||
+            {{ write "$@"; exit; }}
+        hold before; write "$@"; hold after
         """,
     )
     old.set_cable("down")

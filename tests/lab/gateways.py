@@ -11,12 +11,13 @@ from .addresses import ACCESS_V4, ACCESS_V6
 from .apiserver import ApiServer
 from .host import Argument, Environment, Host
 from .lab import Lab
-from .mesh import INTERFACE, KEY, LEASES, PATIENCE, Machine, Mesh, Replica, Segment, Worker
+from .mesh import KEY, LEASES, PATIENCE, Machine, Mesh, Replica, Segment, Worker
 from .nodes import Object
 from .product import Sidecar
 from .waiting import eventually
 
 PORT = 443  # not WireGuard's own, so the balancer translates ports too
+LANE_1_IS_OPEN = "255.255.255.255/32"
 PODS, SERVICES = ("10.244.0.0/16", "fd00:244::/48"), ("10.96.0.0/12", "fd00:96::/108")
 
 
@@ -28,10 +29,11 @@ class Balancer:
         self.endpoint = f"{self.address}:{PORT}"
         self.host.nft("insert rule ip lab_nat passing ct status dnat accept\nadd table ip lab_balancer\n")
 
-    def serve(self, addresses: Iterable[str], *, affinity: bool = False) -> None:
+    def serve(self, addresses: Iterable[str], *, affinity: bool = False, in_turn: bool = False) -> None:
         """Flows that exist stay where they are."""
         addresses = list(addresses)
-        pick = f"{'jhash ip saddr' if affinity else 'numgen random'} mod {len(addresses)}"
+        how = "jhash ip saddr" if affinity else "numgen inc" if in_turn else "numgen random"
+        pick = f"{how} mod {len(addresses)}"
         choices = ", ".join(f"{number} : {address} . 7838" for number, address in enumerate(addresses))
         rule = f"ip daddr {self.address} udp dport {PORT} dnat ip to {pick} map {{ {choices} }};"
         self.host.nft(
@@ -162,9 +164,36 @@ class Gateways(Mesh):
 
     def in_use_by(self, replica: Replica) -> Gateway | None:
         """By what its WireGuard says."""
-        listing = replica.wg("show", INTERFACE, "allowed-ips").splitlines()
-        keys = [line.split()[0] for line in listing if self.in_use([ACCESS_V4, ACCESS_V6])[0] in line.split()]
+        allowed = replica.allowed()
+        keys = [key for key in allowed if LANE_1_IS_OPEN in allowed[key]]
+        keys = keys or [key for key in allowed if self.in_use([ACCESS_V4, ACCESS_V6])[0] in allowed[key]]
         return next((each for each in self.gateways if each.known_key in keys), None)
+
+    def standby_of(self, replica: Replica) -> Gateway:
+        (standby,) = set(self.gateways) - {self.in_use_by(replica)}
+        return standby
+
+    def carrier(self, replica: Replica, address: str = "", timeout: float = 0.5) -> Gateway | None:
+        """Of a new connection to the first node, by the source that the node sees."""
+        answer = replica.host.call(address or self.workers[0].address, timeout=timeout)
+        return next((each for each in self.gateways if answer and answer.source in each.addresses), None)
+
+    def forget_flows(self, replica: Replica | None = None) -> None:
+        """The balancer forgets all of them, or the one that this replica has in use."""
+        only = []
+        if replica:
+            port = replica.peers()[self.in_use_by(replica).known_key].endpoint.rpartition(":")[2]
+            only = ["--reply-src", replica.address, "--reply-port-dst", port]
+        command = "conntrack", "--delete", "--proto", "udp", *only
+        # The tool gives up if a flow ends between its listing and its deleting.
+        eventually(lambda: self.balancer.host.run(*command, check=False).returncode, equals=0)
+
+    def replace(self, old: Gateway, *flags: Argument) -> Gateway:
+        """As a Deployment does: the new one is ready before the old one gets SIGTERM."""
+        (new := self.add_gateway()).start(*flags).wait_ready()
+        assert old.agent.stop(PATIENCE) == 0
+        self.remove(old)
+        return new
 
     def gateway_leases(self) -> dict[str, Object]:
         """By the key that each announces."""

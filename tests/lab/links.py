@@ -46,7 +46,11 @@ class Switch:
     def __init__(self, host: Host, *addresses: str, name: str = "br0") -> None:
         self.host = host
         self.name = name
-        host.ip(f"link add name {name} type bridge mcast_snooping 0\n{bring_up(name, addresses)}")
+        # With no address of its own, it would take another whenever a host is plugged in.
+        mac = "02:00:" + next(self._ports).to_bytes(4).hex(":")
+        host.ip(
+            f"link add name {name} address {mac} type bridge mcast_snooping 0\n{bring_up(name, addresses)}"
+        )
 
     def plug(self, host: Host, *addresses: str, interface: str = "eth0") -> str:
         """Connects a host, and gives the name of its port on the switch."""

@@ -24,9 +24,11 @@ _REGISTERED = "/api/v1/namespaces/default/configmaps?dryRun=All"
 
 
 class WebhookServer:
-    """Serves on every address of a host, from threads of this process. It pools no connection."""
+    """Serves on every address of a host, from threads of this process."""
 
-    def __init__(self, api: ApiServer, host: Host, names: Sequence[str], port: int = 8443) -> None:
+    def __init__(
+        self, api: ApiServer, host: Host, names: Sequence[str], port: int = 8443, *, pools: bool = False
+    ) -> None:
         """`names` are those by which the API server calls it: addresses, or as `NAME.NAMESPACE.svc`."""
         self.port, self.delay = port, 0.0
         self.allows: Callable[[Object], bool] = lambda request: True
@@ -37,7 +39,7 @@ class WebhookServer:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(identity.certificate, identity.key)
         with host.namespaces.network():
-            self._server = _Server(("", port), _Handler)
+            self._server = _Server(("", port), _PoolingHandler if pools else _Handler)
         self._server.webhook = self
         self._server.socket = tls.wrap_socket(
             self._server.socket, server_side=True, do_handshake_on_connect=False
@@ -82,6 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_: object) -> None:
         pass
+
+
+class _PoolingHandler(_Handler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
 
 class CatchAll:

@@ -43,8 +43,8 @@ class Follower:
         for key, (before, after) in delta.translations.items():
             assert self.translations.pop(key, None) == before != after
             self.translations |= {key: after} if after else {}
-        for key, before in delta.peers.items():
-            assert self.peers.pop(key, None) == before != desired.peers.get(key)
+        for key in delta.peers:
+            assert self.peers.pop(key, None) != desired.peers.get(key)
             self.peers |= {key: desired.peers[key]} if key in desired.peers else {}
         for address, has_come in delta.node_addresses.items():
             assert (address in self.node_addresses) != has_come

@@ -5,7 +5,6 @@ import json
 import math
 import random
 from ipaddress import ip_address, ip_network
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -18,13 +17,11 @@ from kubeletdnat.config import LONGEST_SETTINGS, shared
 from kubeletdnat.config.role import CONTROL_PLANE, GATEWAY
 from kubeletdnat.plan.disagreement import Disagreement
 from kubeletdnat.plan.doubts import MOST_REMEMBERED, Doubts, answers
-from kubeletdnat.plan.gateways import InUse, Written
-from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.sync.round import Round
 from tests.unit.observing import observed
-from tests.unit.test_gateways import US, A, B, gateway, health, replica, tell
+from tests.unit.test_gateways import US, A, B, gateway, replica, tell, using
 from tests.unit.test_mapping import configure, node, reasons, rules
 from tests.unit.test_plan_properties import NAMES, any_config, any_events, any_node, arrival, astray
 from tests.unit.test_round import ScriptedKernel
@@ -40,8 +37,7 @@ def gateway_with(number, flags=""):
 def replica_using(*gateways, flags=""):
     """The first is in use."""
     planner = Planner(configure(f"--wireguard {flags}"), US)
-    tell(planner, InUse(A))
-    return planner, tell(planner, replica(1, key=US), *gateways, health("12"), OLDER, NEWER, LONE)
+    return planner, tell(planner, replica(1, key=US), *gateways, using(A), OLDER, NEWER, LONE)
 
 
 def answered(lease, plan, target):
@@ -115,11 +111,10 @@ def test_a_transit_network_that_the_gateway_maps_elsewhere_is_not_sent_to_it():
 
 
 def test_a_move_to_a_gateway_that_agrees_withholds_until_the_kernel_has_moved():
-    planner, plan = replica_using(gateway_with(1, "--node-cidr 10.2.0.0/16"), gateway_with(2))
-    assert (plan.gateways.in_use, plan.gateways.failovers) == (B, 0)
-    assert reasons(plan)["a"] == ["settings-differ"]
+    planner, _ = replica_using(gateway_with(1, "--node-cidr 10.2.0.0/16"), gateway_with(2))
+    assert reasons(tell(planner, using(A)._replace(in_use=B)))["a"] == ["settings-differ"]
     assert reasons(tell(planner, gone=[gateway(1)]))["a"] == ["settings-differ"]
-    assert "a" not in reasons(tell(planner, Written(B)))
+    assert "a" not in reasons(tell(planner, using(B)))
 
 
 def test_an_inherited_address_waits_for_the_gateway_in_use_and_is_asked_about_until_all_have_answered():
@@ -131,7 +126,7 @@ def test_an_inherited_address_waits_for_the_gateway_in_use_and_is_asked_about_un
 
     plan = tell(planner, answered(first, asking, "10.2.7.7"))
     assert (reasons(plan), plan.report.asks) == ({}, asking.report.asks)
-    assert reasons(tell(planner, health("2", silent="1"))) == {"b": ["unconfirmed"]}
+    assert reasons(tell(planner, using(B))) == {"b": ["unconfirmed"]}
     plan = tell(planner, answered(second, asking, "10.2.7.7"))
     assert (reasons(plan), plan.report.asks) == ({}, ())
 
@@ -176,7 +171,7 @@ def test_however_a_gateway_lags_or_differs_no_call_goes_astray_and_all_settles(s
     lease, nodes = replace(gateway(1), settings=theirs.shared_settings), {n: any_node(rng, n) for n in NAMES}
 
     def near_hears(changes, lease):
-        return near_end.update(observed(changes).add(Gateway, {lease.name: lease}))
+        return near_end.update(observed(changes).add(Gateway, {lease.name: lease}).set(using(A)))
 
     near, far, unheard = near_hears(nodes, lease), far_end.update(observed(nodes)), []
     for event in any_events(rng, 60):
@@ -189,27 +184,10 @@ def test_however_a_gateway_lags_or_differs_no_call_goes_astray_and_all_settles(s
                 far = far_end.update(observed(unheard.pop(0)))
             far = tell(far_end, replica(1, key=US, asks=near.report.asks))
             near = near_hears({}, replace(lease, report=far.report))
-            fresh = Planner(ours, US).update(observed(nodes).add(Gateway, {lease.name: lease}))
+            fresh = Planner(ours, US).update(observed(nodes).add(Gateway, {lease.name: lease}).set(using(A)))
             assert (near.translations, near.problems) == (fresh.translations, fresh.problems)
             assert astray(near, far) == []
         assert [key for key in astray(near, far) if arrival(near.translations[key], far)] == []
-
-
-def test_a_failover_to_a_gateway_with_other_flags_waits_for_the_rules_that_hold_nodes_back():
-    kernel = ScriptedKernel()
-    kernel.public_key, kernel.peers = US, SimpleNamespace(live={}, gateway=A)
-    sync = Round(configure("--wireguard"), kernel)
-    leases = {"g1": gateway_with(1), "g2": gateway_with(2, "--node-cidr 10.2.0.0/16")}
-    sync.observe(observed([OLDER, NEWER]).add(Gateway, leases).set(InUse(A)).set(health("12")))
-    sync.run(0)
-
-    kernel.calls.clear()
-    kernel.script[Step.RULES] = [KernelError("broken")]
-    sync.observe(Observations().set(health("2", silent="1")))
-    assert "rules come first" in sync.run(math.inf).failures[Step.PEERS]
-    assert Step.PEERS not in dict(kernel.calls)
-    assert not sync.run(math.inf).failures
-    assert Step.PEERS in dict(kernel.calls)
 
 
 def test_a_gateway_answers_only_from_rules_that_are_in_its_kernel():

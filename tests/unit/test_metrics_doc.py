@@ -1,14 +1,14 @@
 """docs/reference.md says what the code exports."""
 
 import re
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
 
 from kubeletdnat.config import Config
 from kubeletdnat.observe.metrics import Metrics
-from kubeletdnat.plan.gateways import GatewayPeer, Gateways
+from kubeletdnat.plan.gateways import Choice, GatewayPeer, Gateways
 from kubeletdnat.sync.status import Status
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
@@ -19,8 +19,10 @@ OPEN_LABELS = {"version", "python", "backend", "role", "gateway", "holder"}
 def exported(**settings):
     """Each family by its name in a scrape, but for the process's, which are the library's."""
     config = Config(access_networks=(ip_network("10.254.0.0/16"),), **settings)
-    gateway = GatewayPeer("name", "holder", "key", ip_address("198.19.0.1"), is_leaving=False)
-    metrics = Metrics(config, Status("nftables", "", gateways=Gateways((gateway,))))
+    gateway = GatewayPeer("name", "holder", "key", "", (ip_network("198.19.0.1"),), ())
+    metrics = Metrics(
+        config, Status("nftables", "", gateways=Gateways((gateway,), Choice(holders=("key", None, None))))
+    )
     metrics.gauges.read_round_trips = lambda: {"key": 0.001}
     return {
         family.name + ("_total" if family.type == "counter" else ""): family

@@ -46,7 +46,7 @@ def view(peers):
     return {
         key: (peer.name, set(map(str, peer.allowed)), endpoint and str(endpoint))
         for key, peer in peers.items()
-        for endpoint in [peer.endpoint or peer.balancer]
+        for endpoint in peer.balancers[:1] or [peer.endpoint]
     }
 
 
@@ -235,9 +235,7 @@ def test_the_plan_agrees_with_a_plain_recomputation(role, seed):
         assert view(plan.peers) == peers
         said = {(name, reason) for name in plan.problems for reason in reasons(plan, name)}
         assert {loss for loss in said if loss[1] in ("key-taken", "prefix-taken")} == losses
-        assert plan.delta.peers == {
-            key: before.get(key) for key in KEYS if before.get(key) != plan.peers.get(key)
-        }
+        assert plan.delta.peers == {key for key in KEYS if before.get(key) != plan.peers.get(key)}
         for dialled, (old, new) in plan.delta.translations.items():
             assert translations.pop(dialled, None) == old
             translations.update({dialled: new} if new else {})

@@ -19,12 +19,13 @@ from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
 from kubeletdnat.doctor.inspection import Inspection
 from kubeletdnat.host.routes import RouteDiff
+from kubeletdnat.plan.gateways import Choice
 from kubeletdnat.plan.network import Link, LocalNetwork
-from kubeletdnat.plan.observations import Observations
 from kubeletdnat.sync.kernel import Drift
 from kubeletdnat.sync.once import run_to_the_end
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.round import Round
+from kubeletdnat.wireguard.flows import Heard
 from kubeletdnat.wireguard.peers import PeerDiff
 from tests.lab.mesh import made_up_key
 from tests.unit.observing import observed
@@ -56,16 +57,25 @@ class ScriptedKernel:
 
     public_key = made_up_key("us")
     choice = SimpleNamespace(backend=SimpleNamespace(name="scripted"), why="it is a test")
-    peers = SimpleNamespace(live={}, gateway=None)
-    inherited = Observations()
-    flows = SimpleNamespace(found=frozenset())
 
     def __init__(self):
         self.script, self.calls, self.deltas, self.lock = defaultdict(list), [], [], Lock()
         self.network, self.drift, self.unreadable, self.comparisons = NETWORK, NO_DRIFT, {}, 0
         self.steps = {step: partial(self.run, step) for step in Step}
         self.routes = SimpleNamespace(network=LocalNetwork(), read=self.read)
-        self.note = self.deltas.append
+        self.tunnel = SimpleNamespace(
+            choice=Choice(),
+            peers=SimpleNamespace(live={}),
+            flows=SimpleNamespace(heard=Heard()),
+            examine=lambda steers: Choice(),
+            round_trips=dict,
+            observe=lambda desired: None,
+            settle=lambda: False,
+            abandon_streams=lambda: None,
+        )
+
+    def note(self, desired):
+        self.deltas.append(desired.delta)
 
     def run(self, step, desired, scope):
         assert self.lock.is_ours

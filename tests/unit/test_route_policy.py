@@ -56,7 +56,7 @@ def test_a_gateway_and_no_routes_get_none_and_refuse_none(flags):
 
 def test_a_mesh_routes_the_pods_and_a_node_the_members_too():
     mesh = {"wireguard": True, "cluster_cidrs": (PODS,), "routes": ()}
-    assert routed(decide(**mesh)) == {ACCESS, PODS}
+    assert routed(decide(**mesh)) == {ACCESS, PODS, ip_network("244.254.0.0/16")}
     assert routed(decide(**mesh, role=NODE)) == {ACCESS, PODS, ip_network("198.19.0.0/16")}
 
 

@@ -28,7 +28,7 @@ def peer_of(role, name, key="theirs", granted=WANTED, kind=PeerKind.NODE):
     ("role", "kind"), [(CONTROL_PLANE, PeerKind.NODE), (NODE, PeerKind.NODE), (NODE, PeerKind.REPLICA)]
 )
 def test_nodes_peer_with_everybody(role, kind):
-    assert peer_of(role, "a", kind=kind) == Peer("a", "theirs", frozenset(WANTED), ENDPOINT, None, kind)
+    assert peer_of(role, "a", kind=kind) == Peer("a", "theirs", frozenset(WANTED), ENDPOINT, (), kind)
 
 
 def test_control_planes_do_not_peer_with_each_other():

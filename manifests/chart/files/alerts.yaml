@@ -160,7 +160,7 @@ spec:
         - alert: KubeletDNATGatewaySilent
           # Longer than the Lease of a gateway that was killed outlives it.
           expr: >-
-            kubeletdnat_gateway_up == 0
+            (kubeletdnat_gateway_up == 0 or kubeletdnat_gateway_failing == 1)
             unless ignoring (gateway, holder) kubeletdnat_gateway_unreached == 1
           for: 10m
           labels:
@@ -168,7 +168,7 @@ spec:
           annotations:
             summary: A gateway does not answer.
             description: >-
-              {{ $labels.namespace }}/{{ $labels.pod }}: {{ $labels.holder }} is silent, so it cannot take over.
+              {{ $labels.namespace }}/{{ $labels.pod }}: {{ $labels.holder }} is silent or misses a node, so it cannot take over.
             runbook_url: docs/alerts.md#kubeletdnatgatewaysilent
         - alert: KubeletDNATGatewayFlapping
           expr: increase(kubeletdnat_gateway_failovers_total[30m]) > 3
@@ -178,7 +178,7 @@ spec:
           annotations:
             summary: A replica keeps failing over.
             description: >-
-              {{ $labels.namespace }}/{{ $labels.pod }}: Each failover resets its streams.
+              {{ $labels.namespace }}/{{ $labels.pod }}: Each failover can fail the calls that are under way.
             runbook_url: docs/alerts.md#kubeletdnatgatewayflapping
         - alert: KubeletDNATWebhookBlocksGateways
           expr: kubeletdnat_blocking_webhooks{match="certain"} > 0

@@ -8,6 +8,7 @@ chain-name: {check: chain, is: a name for a chain of our own}
 cluster-cidr: &cidrs {list: true, check: cidr, is: a CIDR}
 context: {}
 default-kubelet-port: &port {range: [1, 65535]}
+drain-timeout: &duration {words: ["0"], check: duration, is: a duration of up to a year}
 endpoint: {check: endpoint, is: "auto, or a HOST[:PORT] that another host can reach"}
 events: *switch
 exclude-cidr: *cidrs
@@ -34,7 +35,7 @@ nodes: {}
 on-clash: {words: [report, reassign]}
 path-mtu: *mtu
 pod-cidr: *cidrs
-probe-period: &duration {words: ["0"], check: duration, is: a duration of up to a year}
+probe-period: *duration
 ready-timeout: *duration
 relist-period: *period
 remote-network:

@@ -33,8 +33,11 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-cluster-critical
-      # Leaving takes at most 26 s: 20 for the replicas to move, and the rest for the API server.
-      terminationGracePeriodSeconds: 30
+      {{- $drain := get (include "kubeletdnat.flags" $pod | fromJson) "drain-timeout" }}
+      {{- $drain = get (.Values.env | default dict) "KUBELETDNAT_DRAIN_TIMEOUT" | default $drain | default "20s" }}
+      {{- $start := toDate "2006" "2000" }}
+      # Ten seconds more than --drain-timeout, for the API server.
+      terminationGracePeriodSeconds: {{ sub (dateModify (toString $drain) $start | unixEpoch) (unixEpoch $start) | add 10 }}
       {{- include "kubeletdnat.placement" (merge (dict "root" .) .Values.gateways) | nindent 6 }}
       # Unlike anti-affinity, this leaves room for the surge on two nodes, and for both gateways on one.
       topologySpreadConstraints:

@@ -22,7 +22,7 @@ spec:
     spec:
       serviceAccountName: kubeletdnat-wireguard-gateway
       priorityClassName: system-cluster-critical
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 310
       nodeSelector:
         kubernetes.io/os: linux
       topologySpreadConstraints:

@@ -29,3 +29,5 @@ configMapGenerator:
       # For webhooks and aggregated APIs: the hosted cluster's pods, Services and nodes, the same at both ends.
       # Such as 10.244.0.0/16,10.96.0.0/16,10.1.0.0/16. Read docs/remote-networks.md first.
       - KUBELETDNAT_REMOTE_NETWORK=
+      # How long a leaving gateway carries its streams. For more, raise terminationGracePeriodSeconds too.
+      - KUBELETDNAT_DRAIN_TIMEOUT=5m
