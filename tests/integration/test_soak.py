@@ -17,7 +17,7 @@ VPN_FAULTS_EACH = 4
 SEED = 292
 # The backend, the seed, and what that seed deals.
 WIREGUARD = {
-    "gateways": ("nftables", 10187, {"gateway cut off", "Node claims a service", "NAT flushed"}),
+    "gateways": ("nftables", 12376, {"gateway cut off", "gateway rolled", "NAT flushed"}),
     "mesh": ("iptables-nft", 47, {"agent's controller killed", "replica cut off"}),
 }
 

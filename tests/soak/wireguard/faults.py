@@ -12,6 +12,7 @@ from tests.lab.mesh import Machine
 
 from ..end import DEADLINE
 from .rig import Rig, stop
+from .rules import rule
 
 
 class Fault(NamedTuple):
@@ -74,15 +75,32 @@ def _silence(how: Callable, rig: Rig, victim: Machine, random: Random) -> None:
         time.sleep(random.uniform(0.2, 1.8))
 
 
-def _silence_gateway(how: Callable, rig: Rig, gateway: Machine, _random: Random) -> None:
-    """The excuse ends with the failover, so its return must cost nothing."""
-    silence = how(gateway)
+def _silence_gateway(how: Callable, rig: Rig, gateway: Machine, random: Random) -> None:
+    """Its users fail over, and it returns in time for their streams."""
+    with rig.api_away():
+        with rig.outage(rig.through(gateway)), how(gateway):
+            time.sleep(random.uniform(0.2, 3))
+        rig.wait_for_standby()
+
+
+def _lose_gateway(rig: Rig, gateway: Machine, _random: Random) -> None:
+    """For longer than streams wait. The excuse ends with their reset, so its return must cost nothing."""
     with rig.api_away():
         with rig.without(gateway), ExitStack() as fault:
-            with rig.outage(rig.through(gateway)):
-                fault.enter_context(silence)
+            with rig.outage(rig.through(gateway), may_reset=True):
+                fault.enter_context(cut_off(gateway))
             rig.wait_answering(1)
         rig.wait_for_standby()
+
+
+def _lose_the_nodes(rig: Rig, gateway: Machine, _random: Random) -> None:
+    with rig.api_away():
+        with rig.outage(rig.through(gateway)), rule(gateway.host, "filter", "forward", 0, "drop"):
+            rig.wait_left(gateway)
+        for replica in rig.world.replicas:
+            eventually(
+                lambda one=replica: one.agent.metrics()["kubeletdnat_gateway_failing"], DEADLINE, equals=0
+            )
 
 
 def _flush(routers: Callable, rig: Rig, _victim: Machine, _random: Random) -> None:
@@ -131,7 +149,7 @@ def _kill_agents_pod(rig: Rig, node: Machine, _random: Random) -> None:
 
 def _kill_gateway(rig: Rig, gateway: Machine, _random: Random) -> None:
     with rig.api_away(), rig.without(gateway):
-        with rig.outage(rig.through(gateway)):
+        with rig.outage(rig.through(gateway), may_reset=True):
             rig.world.remove(gateway)
         (heir := rig.world.add_gateway()).start()
     heir.agent.wait_ready(DEADLINE)
@@ -190,6 +208,8 @@ GATEWAYS = (
     Fault("gateway rolled", 4, roll_gateway, "gateways"),
     Fault("gateway frozen", 4, partial(_silence_gateway, _frozen), "gateways"),
     Fault("gateway cut off", 4, partial(_silence_gateway, cut_off), "gateways"),
+    Fault("gateway cut off for long", 1, _lose_gateway, "gateways"),
+    Fault("gateway loses the nodes", 2, _lose_the_nodes, "gateways"),
     Fault("gateway's wireguard-go killed", 4, _kill_wireguard, "gateways"),
 )
 # A node takes 16 s to give up a flow.

@@ -187,7 +187,7 @@ def _step_clock_back(rig: Rig, gateway: Machine, random: Random) -> None:
     key = replica.key
     with rig.api_away():
         with rig.without(gateway), ExitStack() as lost:
-            with rig.outage(rig.through(gateway)):
+            with rig.outage(rig.through(gateway), may_reset=True):
                 call_from_the_future(gateway, replica, (world.balancer.address, PORT), 3600)
                 lost.enter_context(dropping([gateway], "eth0", "udp"))
             # It has given up its session, so only a handshake can bring it back.

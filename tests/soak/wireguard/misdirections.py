@@ -63,7 +63,7 @@ def _add_odd_gateway(rig: Rig, replica: Replica, _random: Random) -> None:
     rig.wait_for_standby()
     with ExitStack() as alone:
         with _dialling(rig, TWINS, may_fail=True):
-            with rig.outage(rig.paths):
+            with rig.outage(rig.paths, may_reset=True):
                 for gateway in usual:
                     alone.enter_context(rig.without(gateway))
                     alone.enter_context(cut_off(gateway))

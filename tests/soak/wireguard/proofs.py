@@ -3,9 +3,8 @@
 import socket
 from functools import partial
 
-from tests.lab import KUBELET_PORT, access_address, eventually
+from tests.lab import KUBELET_PORT, access_address
 
-from ..end import DEADLINE
 from ..report import DELAYED, FAILED, RESET
 from .rig import Rig
 from .rules import rule
@@ -31,15 +30,10 @@ def prove_checks(rig: Rig) -> None:
 
     with rig.outage(rig.through(path.replica)), filtering(refusal):
         path.try_everything()
-    _expect(rig, f"{FAILED}, which no failover excuses")
+    _expect(rig, f"{FAILED}, which no outage excuses")
 
     with filtering(f"tcp dport {KUBELET_PORT} tcp flags syn quota until 100 bytes drop"):
         _expect(rig, f"{DELAYED}, with no excuse")
-
-    if gateway := rig.in_use[path.replica]:
-        gateway.set_cable("down")
-        eventually(lambda: rig.world.in_use_by(path.replica) is not gateway, DEADLINE)
-        _expect(rig, f"left {gateway.name}, with no excuse")
 
     path.replica.agent.kill()
     _expect(rig, "exited by itself")

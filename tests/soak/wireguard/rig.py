@@ -1,6 +1,7 @@
 """Everything that one run stands on, the excuses that a fault may claim, and the checks that follow it."""
 
 import re
+import signal
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -10,13 +11,15 @@ from tests.lab import KUBELET_PORT, Lab, eventually
 from tests.lab.mesh import Machine, Replica
 
 from ..end import DEADLINE
-from ..report import CUT_SHORT, DELAYED, FAILED, RESET, Report
+from ..report import CUT_SHORT, DELAYED, RESET, Report
 from ..traffic import Ledger
 from .traffic import Path
 from .world import World, answers
 
 # A caller may drop a flow just as it begins to work, and a verdict may be on its way. So we look twice.
 _SECOND_LOOK = 0.4
+# Longer than a gateway waits when nothing holds it.
+_DRAINING = 2.5
 
 
 class Rig:
@@ -81,17 +84,25 @@ class Rig:
             self.world.remove(replica)
 
     def hand_over(self, gateway: Machine) -> None:
-        # With no API server it cannot say that it is leaving, so the replicas fail over.
-        if self.absence:
-            self.wait_for_standby()
+        """It leaves once its streams have ended, and none is lost. With no API server it can tell nobody."""
+        self.wait_for_standby()
         paths = self.through(gateway)
-        with self.api_away(), self.without(gateway), self.outage(paths, is_handover=not self.absence):
-            stop(gateway)
+        with self.api_away(), self.without(gateway), self.outage(paths, may_reset=bool(self.absence)):
+            gateway.agent.process.signal(signal.SIGTERM)
+            if not self.absence:
+                self.wait_left(gateway)
+                time.sleep(_DRAINING if paths else 0)
+                for path in paths:
+                    path.end_stream()
+            assert (status := gateway.agent.process.wait(DEADLINE)) == 0, (
+                f"{gateway.name} exited with {status}"
+            )
             self.world.remove(gateway)
         self.wait_for_standby()
 
     def through(self, machine: Machine) -> list[Path]:
         """The paths that depend on it. A standby gateway has none."""
+        self._note_moves("moves with no outage")
         return [p for p in self.paths if machine in (p.replica, p.worker, self.in_use.get(p.replica))]
 
     # What a fault may claim
@@ -109,12 +120,11 @@ class Rig:
             self.world.start_api()
 
     @contextmanager
-    def outage(
-        self, paths: list[Path], *, is_handover: bool = False, may_reset: bool = False
-    ) -> Iterator[None]:
-        """Lasts until these paths work again. They may be delayed, and lose only if their gateway changed.
+    def outage(self, paths: list[Path], *, may_reset: bool = False) -> Iterator[None]:
+        """Lasts until these paths work again. They may be delayed, and lose nothing.
 
-        `may_reset` is for a fault that itself destroys the translations of open connections.
+        `may_reset` is for a fault that itself destroys the translations of open connections, or keeps their
+        gateway away for longer than they wait.
         """
         fault = self.report.fault
         for path in paths:
@@ -126,23 +136,25 @@ class Rig:
         self.report.repairs.setdefault(fault, []).append(self.wait_steady(paths) - began)
         for path in paths:
             path.end_outage()
-        now = {replica: self._gateway_of(replica) for replica in {path.replica for path in paths}}
-        moved = {replica for replica in now if self.in_use.get(replica, now[replica]) is not now[replica]}
-        self.in_use |= now
-        self.report.counts["moves"] += len(moved)
-        on_move = {CUT_SHORT, RESET} | (set() if is_handover else {FAILED})
-        on_stay = {CUT_SHORT, RESET} if may_reset else set()
+        excused = {DELAYED, *((CUT_SHORT, RESET) if may_reset else ())}
         for path in paths:
             counts, details = path.outcome()
-            excused = {DELAYED, *(on_move if path.replica in moved else on_stay)}
             for what, count in counts.items():
                 if what in excused:
                     self.report.counts[what] += count
                     self.report.losses.setdefault(fault, Counter())[what] += count
                 else:
-                    self.ledger.violations.append(
-                        f"{what}, which no failover excuses: {path}, {details[what]}"
-                    )
+                    self.ledger.violations.append(f"{what}, which no outage excuses: {path}, {details[what]}")
+        self._note_moves("moves")
+
+    def _note_moves(self, name: str) -> None:
+        """Streams that have outlived one are opened afresh, so that we know the gateway of each."""
+        for replica in dict.fromkeys(path.replica for path in self.paths):
+            if self.in_use.get(replica, gateway := self._gateway_of(replica)) is not gateway:
+                self.report.counts[name] += 1
+                for path in (each for each in self.paths if each.replica is replica):
+                    path.end_stream()
+            self.in_use[replica] = gateway
 
     # Waits and checks
 
@@ -161,9 +173,15 @@ class Rig:
         for replica in replicas or self.world.replicas:
             eventually(lambda one=replica: _answering(one), DEADLINE, equals=count)
 
+    def wait_left(self, gateway: Machine) -> None:
+        eventually(lambda: gateway not in map(self.world.in_use_by, self.world.replicas), DEADLINE)
+
     def wait_for_standby(self) -> None:
         """Until each replica has a second gateway, on which the next fault can count."""
         self.wait_steady(self.paths)
+        keys = [each.known_key for each in self._tunnel_addresses]
+        for replica in self.world.replicas if len(keys) > 1 else ():
+            eventually(lambda one=replica: _lanes_held(one, keys), DEADLINE, equals=2)
 
     @contextmanager
     def without(self, gateway: Machine) -> Iterator[None]:
@@ -182,9 +200,7 @@ class Rig:
             path.try_everything()
         if trouble := self.world.policy.trouble():
             found.append(trouble)
-        for replica, gateway in self.in_use.items():
-            if self._gateway_of(replica) is not gateway:
-                found.append(f"{replica.name} left {gateway.name}, with no excuse")
+        self._note_moves("moves with no outage")
         while self.ledger.violations:
             found.append(self.ledger.violations.pop(0))
         return self.world.leaks() + found
@@ -216,6 +232,11 @@ class Rig:
 def stop(machine: Machine) -> None:
     status = machine.agent.stop(DEADLINE)
     assert status == 0, f"{machine.name} exited with {status} on SIGTERM"
+
+
+def _lanes_held(replica: Replica, keys: list[str]) -> int:
+    allowed = replica.allowed()
+    return sum(not {"250.96.0.0/12", "245.96.0.0/12"}.isdisjoint(allowed.get(key, ())) for key in keys)
 
 
 def _answering(replica: Replica) -> int:

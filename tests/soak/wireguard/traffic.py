@@ -19,6 +19,8 @@ from ..traffic import TOTAL_RETRANSMITS, Ledger, Target
 
 _PERIOD = 0.15
 _MOST_WAITING = 4
+# An API server's. Nothing else can tell a connection that only listens that its gateway has forgotten it.
+_KEEPALIVE = 30
 # Among the kernel's usual ones, as an API server's are. Each target has a cycle, or they would recur soon.
 CLIENT_PORTS = range(32_768, 50_000)
 _ports: dict[Target, Iterator[int]] = {}
@@ -87,6 +89,14 @@ class Path:
             outage, self._streams_outage = self._streams_outage, None
         return outage
 
+    def end_stream(self) -> None:
+        """After one more echo. The next opens once there is no outage."""
+        with self._streaming:
+            self._echo()
+            if stream := self._stream:
+                stream.close()
+            self._stream = None
+
     def try_everything(self) -> None:
         for loop in self._loops:
             if loop.done():
@@ -146,13 +156,15 @@ class Path:
         detail = f"{target.dialled} from port {port}"
         try:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
             client.bind(("", port))
             client.settimeout(DEADLINE)
             client.connect((target.dialled, KUBELET_PORT))
             info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TOTAL_RETRANSMITS.size)
             if TOTAL_RETRANSMITS.unpack(info) != (0,):
                 self._note(DELAYED, detail, outage)
-            loss = CUT_SHORT
+            loss, detail = CUT_SHORT, f"{detail}, after its handshake"
             client.recv(1, socket.MSG_PEEK)  # an outage may hold up the greeting for longer than Stream waits
             stream = Stream(client)
         except OSError as error:
