@@ -16,6 +16,7 @@ from benchmarks import (
     planning,
     repair,
     scale,
+    streams,
 )
 from benchmarks.fleet import fleet_node
 from benchmarks.results import PAGE, Results
@@ -29,6 +30,7 @@ PARTS = (
     "plan",
     "gateways",
     "steady",
+    "streams",
     "mesh",
     "start",
     "rest",
@@ -86,9 +88,12 @@ def run(results: Results, parts: set[str], count: int, samples: int) -> None:
         planning.measure(results, count)
     if "gateways" in parts:
         gateways.measure(results, samples // 4)
+        gateways.measure_at_scale(results, count, samples // 20)
     if "steady" in parts:
         gateways.measure_steadiness(results, 300)
-    if parts <= {"connect", "remote", "scale", "plan", "gateways", "steady"}:
+    if "streams" in parts:
+        streams.measure(results, samples)
+    if parts <= {"connect", "remote", "scale", "plan", "gateways", "steady", "streams"}:
         return
     with Lab() as lab:
         api = ApiServer(lab.host("api"), f"--service-cluster-ip-range={kube_proxy.SERVICE_RANGE}")

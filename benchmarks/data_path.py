@@ -5,19 +5,32 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.meters import peak_mebibytes
 from benchmarks.results import Results, ms
-from benchmarks.ways import PORT, Way, Ways
+from benchmarks.ways import LARGE, PORT, Way, Ways
 from tests.lab import ApiServer, Lab, eventually, manifests
 
 PLAIN, OURS, RIVAL = "No tunnel", "WireGuard gateways, on wireguard-go", "Konnectivity"
 _PROXY = f"/api/v1/nodes/http:worker:{PORT}/proxy"
 _ROUNDS, _REQUESTS, _AT_ONCE = 7, 50, 10
-_PATIENCE, _TOGETHER_SECONDS = 10, 20
+_PATIENCE, _ALONE_SECONDS, _TOGETHER_SECONDS = 10, 1.5, 20
+_MOST_MEBIBYTES = 128
 _FILLING_SECONDS = 2  # for every buffer between the node and a reader that has stopped
+
+_Figures = dict[str, float]  # by way
+
+
+class _Stall(NamedTuple):
+    """The time of small requests."""
+
+    before: float
+    median: float
+    slowest: float  # a stall may hold up only the first
 
 
 def measure(results: Results, konnectivity: Path | None) -> None:
@@ -28,61 +41,75 @@ def measure(results: Results, konnectivity: Path | None) -> None:
         for way in ways.values():
             eventually(lambda api=way.api: _is_open(api), 60)
         idle = {name: _peak(way.near) for name, way in ways.items()}
-        small = _in_turns(ways, _small)
-        speed = _in_turns(ways, _download)
+        small = _in_turns(ways, lambda api: statistics.median(_small(api)))
+        speed = _in_turns(ways, partial(_downloads, 1, _ALONE_SECONDS))
+        together = {name: _downloads(_AT_ONCE, _TOGETHER_SECONDS, way.api) for name, way in ways.items()}
         stalled = {name: _beside_a_stalled_download(way.api) for name, way in ways.items()}
-        together = {name: _downloads_at_once(way.api) for name, way in ways.items()}
         peaks = {name: (_peak(way.near), _peak(way.far)) for name, way in ways.items()}
+    _report_speed(results, small, speed, together)
+    _report_stall(results, stalled)
+    _report_memory(results, idle, peaks)
 
-    results.table(
-        "The data path, through the API server",
-        *("Way", "A small request", "A download", "Of no tunnel's speed"),
-        *("A small request beside a stalled download", "In times one just before"),
+
+def _report_speed(results: Results, small: _Figures, speed: _Figures, together: _Figures) -> None:
+    headings = (
+        "Way",
+        "A small request",
+        "A download",
+        f"{_AT_ONCE} at once, together",
+        "A download, of no tunnel's",
     )
-    for name in ways:
-        share, (before, beside) = speed[name] / speed[PLAIN], stalled[name]
-        cells = f"{share:.2f}", f"{beside / before:,.2f}"
-        if name == OURS:
-            cells = (
-                results.goal(cells[0], "0.5", share >= 0.5),
-                results.goal(cells[1], "1.25", beside <= 1.25 * before),
+    results.table("The data path, through the API server", *headings)
+    for name in small:
+        share = speed[name] / speed[PLAIN]
+        of_plain = results.goal(f"{share:.2f}", "0.5", name != OURS or share >= 0.5)
+        results.row(name, ms(small[name]), _speed(speed[name]), _speed(together[name]), of_plain)
+    if RIVAL in small:
+        gains = small[RIVAL] / small[OURS], speed[OURS] / speed[RIVAL], together[OURS] / together[RIVAL]
+        cells = (
+            results.goal(f"{gain:.2f}", f"{least}", gain >= least)
+            for gain, least in zip(gains, (1, 2, 2), strict=True)
+        )
+        results.row("Ours, in times as fast as Konnectivity", *cells, "")
+    results.headline("A download", _versus(speed, _speed))
+    results.headline(f"{_AT_ONCE} downloads at once", _versus(together, _speed))
+
+
+def _report_stall(results: Results, stalled: dict[str, _Stall]) -> None:
+    headings = "Median", "In times one just before", f"Slowest of {_REQUESTS}"
+    results.table("A small request beside a stalled download", "Way", *headings)
+    for name, (before, median, slowest) in stalled.items():
+        times = results.goal(f"{median / before:,.2f}", "1.25", name != OURS or median <= 1.25 * before)
+        results.row(name, _wait(median), times, _wait(slowest))
+    worst = {name: each.slowest for name, each in stalled.items()}
+    results.headline("The slowest small request beside a stalled download", _versus(worst, _wait))
+
+
+def _report_memory(results: Results, idle: _Figures, peaks: dict[str, tuple[float, float]]) -> None:
+    headings = "In the control plane, before any request", "Its peak", "The peak at the far end"
+    results.table("Memory of the data path", "Way", *headings)
+    for name, (near, far) in peaks.items():
+        if name != PLAIN:
+            results.row(
+                name,
+                f"{idle[name]:.0f} MiB",
+                results.goal(
+                    f"{near:.0f} MiB", f"{_MOST_MEBIBYTES}", name != OURS or near <= _MOST_MEBIBYTES
+                ),
+                results.goal(f"{far:.0f} MiB", "the shipped limit", name != OURS or far < _memory_limit()),
             )
-        waited = f"No answer in {_PATIENCE} s" if beside >= _PATIENCE else ms(beside)
-        results.row(name, ms(small[name]), f"{speed[name]:.0f} MB/s", cells[0], waited, cells[1])
-    results.headline(
-        "A download, as a share of its speed with no tunnel",
-        _versus(ways, lambda name: f"{speed[name] / speed[PLAIN]:.2f}"),
-    )
-    results.headline(
-        "A small request beside a stalled download",
-        _versus(
-            ways,
-            lambda name: (
-                f"no answer in {_PATIENCE} s" if stalled[name][1] >= _PATIENCE else ms(stalled[name][1])
-            ),
-        ),
-    )
-
-    results.table(
-        f"{_AT_ONCE} downloads at once",
-        *(
-            "Way",
-            "Together",
-            "Memory in the control plane, before any",
-            "Its peak",
-            "The peak at the far end",
-        ),
-    )
-    limit = _memory_limit()
-    for name in ways:
-        cells = [f"{peak:.0f} MiB" if peak else "" for peak in (idle[name], *peaks[name])]
-        if name == OURS:
-            cells[1:] = (results.goal(f"{peak:.0f} MiB", f"{limit}", peak < limit) for peak in peaks[name])
-        results.row(name, f"{together[name]:.0f} MB/s", *cells)
 
 
-def _versus(ways: dict[str, Way], figure: Callable[[str], str]) -> str:
-    return figure(OURS) + (f" (Konnectivity: {figure(RIVAL)})" if RIVAL in ways else "")
+def _speed(megabytes: float) -> str:
+    return f"{megabytes:.0f} MB/s"
+
+
+def _wait(seconds: float) -> str:
+    return f"No answer in {_PATIENCE} s" if seconds >= _PATIENCE else ms(seconds)
+
+
+def _versus(figures: _Figures, spell: Callable[[float], str]) -> str:
+    return spell(figures[OURS]) + (f" (Konnectivity: {spell(figures[RIVAL])})" if RIVAL in figures else "")
 
 
 def _in_turns(ways: dict[str, Way], figure: Callable[[ApiServer], float]) -> dict[str, float]:
@@ -101,7 +128,7 @@ def _is_open(api: ApiServer) -> bool:
         return _get(connection, "small").status == 200
 
 
-def _small(api: ApiServer) -> float:
+def _small(api: ApiServer) -> list[float]:
     """The node's server closes each connection, so the API server dials for every request."""
     times: list[float] = []
     with closing(api.connection(_PATIENCE)) as connection:
@@ -110,42 +137,48 @@ def _small(api: ApiServer) -> float:
             try:
                 answer = _get(connection, "small").read()
             except TimeoutError:
-                return _PATIENCE
+                return [_PATIENCE]
             assert answer == b"hello\n", answer
             times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return times
 
 
-def _download(api: ApiServer, seconds: float = 1.5) -> float:
-    """In MB/s. The file is too large to end."""
-    buffer, size = bytearray(1 << 20), 0
-    with closing(api.connection()) as connection:
-        began = time.perf_counter()
-        with closing(_get(connection, "large")) as response:
-            while (elapsed := time.perf_counter() - began) < seconds:
-                count = response.readinto(buffer)
-                assert count, "the download ended"
-                size += count
-    return size / elapsed / 1e6
+def _downloads(count: int, seconds: float, api: ApiServer) -> float:
+    """In MB/s. Each is read to its end: one that is abandoned would stall Konnectivity's next."""
+
+    def keep_downloading(_: int) -> int:
+        size = 0
+        with closing(api.connection()) as connection:
+            while time.perf_counter() - began < seconds:
+                size += _read_all(_get(connection, "large"))
+        return size
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(count) as threads:
+        return sum(threads.map(keep_downloading, range(count))) / (time.perf_counter() - began) / 1e6
 
 
-def _downloads_at_once(api: ApiServer) -> float:
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        return sum(threads.map(lambda _: _download(api, _TOGETHER_SECONDS), range(_AT_ONCE)))
+def _read_all(response: http.client.HTTPResponse) -> int:
+    buffer = bytearray(1 << 20)
+    size = sum(iter(lambda: response.readinto(buffer), 0))
+    assert size == LARGE, f"the download ended after {size} bytes"
+    return size
 
 
-def _beside_a_stalled_download(api: ApiServer) -> tuple[float, float]:
-    """A small request's time before the download, and beside it."""
-    pairs = []
+def _beside_a_stalled_download(api: ApiServer) -> _Stall:
+    stalls = []
     for _ in range(3):
         eventually(lambda: _is_open(api), 60)
         time.sleep(_FILLING_SECONDS)  # both follow a rest, or the second would meet colder cores
-        before = _small(api)
+        before = statistics.median(_small(api))
         with closing(api.connection()) as connection, closing(_get(connection, "large")) as response:
             assert response.status == 200
             time.sleep(_FILLING_SECONDS)
-            pairs.append((before, _small(api)))
-    return tuple(map(statistics.median, zip(*pairs, strict=True)))
+            beside = _small(api)
+            stalls.append((before, statistics.median(beside), max(beside)))
+            with suppress(http.client.IncompleteRead):  # Konnectivity may end a stall by cutting it
+                response.read()
+    return _Stall(*map(statistics.median, zip(*stalls, strict=True)))
 
 
 def _peak(pids: tuple[int, ...]) -> float:

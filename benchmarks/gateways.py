@@ -6,18 +6,20 @@ import random
 import re
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 
-from benchmarks.fleet import make_pod
+from benchmarks.fleet import fleet_node, make_pod
 from benchmarks.meters import first_child, peak_mebibytes, start_sidecar, total_cpu_seconds
 from benchmarks.results import Results
 from benchmarks.stopwatch import BareWatch
-from tests.lab import ApiServer, Lab, eventually
-from tests.lab.gateways import Gateways
-from tests.lab.listeners import Stream
+from tests.lab import LAYOUTS, ApiServer, Lab, eventually
+from tests.lab.gateways import Gateway, Gateways
 from tests.lab.mesh import LEASES, PATIENCE, Replica
 
 _FAILOVERS = "kubeletdnat_gateway_failovers_total"
+_RESETS = 3
+# The last victim was never taken for silent, so no metric tells when it is back.
+_RETURN_SECONDS = 1.2
 _IDLE_SECONDS = 80  # with one renewal of the Lease
 _LOSS = """
 table ip lab_loss {
@@ -37,21 +39,45 @@ def measure(results: Results, samples: int) -> None:
         _measure_idle(results, world)
         times = {"A new replica's Lease to its first connection": ([_join(world) for _ in range(samples)], 3)}
         world.add_replica().start().wait_ready()
+        lost_nodes = [_fail_over(world, _losing_the_nodes) for _ in range(samples)]
+        times["A gateway's loss of the nodes to a new connection"] = lost_nodes, 3
         for case in ("", ", with no API server"):
             if case:
                 api.stop()
-            connects, resets = zip(*(_fail_over(world) for _ in range(samples)), strict=True)
-            times[f"A silent gateway to a new connection{case}"] = connects, 1
-            times[f"A silent gateway to a stream's reset{case}"] = resets, 2
+            silences = [_fail_over(world, _silent) for _ in range(samples)]
+            times[f"A silent gateway to a new connection{case}"] = silences, 0.4
+        times["A silent gateway to a stream's reset"] = [_wait_in_vain(world) for _ in range(_RESETS)], 10
 
-    results.table(
-        "Three replicas behind one UDP port, and two gateways", "", "Median", f"Slowest of {samples}"
-    )
+    results.table("Three replicas behind one UDP port, and two gateways", "", "Median", "Slowest", "Of")
     for name, (each, goal) in times.items():
         median = statistics.median(each)
-        results.row(name, results.goal(f"{median:.2f} s", f"{goal} s", median <= goal), f"{max(each):.2f} s")
+        results.row(
+            name,
+            results.goal(f"{median:.2f} s", f"{goal} s", median <= goal),
+            f"{max(each):.2f} s",
+            len(each),
+        )
     failover = statistics.median(times["A silent gateway to a new connection"][0])
     results.headline("From a gateway's silence to a new connection, median", f"{failover:.2f} s")
+
+
+def measure_at_scale(results: Results, count: int, samples: int) -> None:
+    """A change of lane rewrites every translation."""
+    results.table(
+        f"A silent gateway to a new connection, with {count:,} nodes", "", "Median", f"Slowest of {samples}"
+    )
+    with Lab() as lab:
+        api = ApiServer(lab.host("api"))
+        api.add_nodes(map(fleet_node, range(count)))
+        world = Gateways.of(lab, api)
+        for backend in LAYOUTS:
+            world.start("--backend", backend)
+            with world.replicas[0].host.stream(world.workers[0].address) as stream:
+                times = [_fail_over(world, _silent) for _ in range(samples)]
+                assert stream.echoes(), "the rules were so late that allowed IPs moved"
+            results.row(backend, f"{statistics.median(times):.2f} s", f"{max(times):.2f} s")
+            for machine in (*world.replicas, *world.gateways):
+                machine.agent.kill()
 
 
 def _measure_idle(results: Results, world: Gateways) -> None:
@@ -92,19 +118,46 @@ def _join(world: Gateways) -> float:
     return seconds
 
 
-def _fail_over(world: Gateways) -> tuple[float, float]:
+@contextlib.contextmanager
+def _silent(gateway: Gateway) -> Iterator[None]:
+    gateway.set_cable("down")
+    yield
+    gateway.set_cable("up")
+
+
+@contextlib.contextmanager
+def _losing_the_nodes(gateway: Gateway) -> Iterator[None]:
+    gateway.filter("forward", "drop")
+    yield
+    gateway.host.nft("delete table ip lab\n")
+
+
+def _fail_over(world: Gateways, fault: Callable[[Gateway], contextlib.AbstractContextManager[None]]) -> float:
+    replica = _one_with_a_standby(world)
+    gateway = world.in_use_by(replica)
+    time.sleep(random.uniform(0.1, 0.35 if fault is _silent else 1.1))  # anywhere between two checks
+    began = time.monotonic()
+    with fault(gateway):
+        return _until_connected(world, replica, began)
+
+
+def _wait_in_vain(world: Gateways) -> float:
+    replica = _one_with_a_standby(world)
+    gateway = world.in_use_by(replica)
+    with replica.host.stream(world.workers[0].address) as stream:
+        stream.socket.settimeout(PATIENCE)
+        began = time.monotonic()
+        with _silent(gateway), contextlib.suppress(ConnectionAbortedError):
+            raise AssertionError(f"the stream got {stream.socket.recv(1)!r}, and no reset")
+        return time.monotonic() - began
+
+
+def _one_with_a_standby(world: Gateways) -> Replica:
+    time.sleep(_RETURN_SECONDS)
     for each in world.replicas:
         eventually(lambda one=each: world.answering(one), PATIENCE, equals=2)
-    replica = random.choice(world.replicas)
-    gateway = world.in_use_by(replica)
-    with replica.host.stream(world.workers[0].address) as stream, ThreadPoolExecutor(1) as thread:
-        reset_at = thread.submit(_until_reset, stream)
-        time.sleep(random.uniform(0.1, 0.35))  # so that the cut falls anywhere between two checks
-        began = time.monotonic()
-        gateway.set_cable("down")
-        times = _until_connected(world, replica, began), reset_at.result() - began
-    gateway.set_cable("up")
-    return times
+        eventually(lambda one=each: one.agent.metrics()["kubeletdnat_gateway_failing"], PATIENCE, equals=0)
+    return random.choice(world.replicas)
 
 
 def _until_connected(world: Gateways, replica: Replica, began: float) -> float:
@@ -112,17 +165,6 @@ def _until_connected(world: Gateways, replica: Replica, began: float) -> float:
         assert time.monotonic() < began + PATIENCE, replica.agent.process.tail()
         time.sleep(0.005)
     return time.monotonic() - began
-
-
-def _until_reset(stream: Stream) -> float:
-    """It echoes a byte every 10 ms. A timeout is an error."""
-    with contextlib.suppress(ConnectionAbortedError, ConnectionResetError):
-        for _ in range(100 * PATIENCE):
-            stream.socket.send(b".")
-            assert stream.socket.recv(1), "the stream was closed, and not reset"
-            time.sleep(0.01)
-        raise AssertionError("the stream did not use that gateway")
-    return time.monotonic()
 
 
 def measure_steadiness(results: Results, seconds: float) -> None:

@@ -14,7 +14,7 @@ from tests.lab.mesh import Machine, Segment
 from tests.lab.shipped_vpn import ShippedVpn
 
 PORT = 8080
-_LARGE = 1 << 36  # a hole, which takes no space
+LARGE = 64 << 20  # far more than all the buffers on any way
 _AGENT_PORT = 8132
 
 
@@ -41,7 +41,7 @@ class Ways:
         folder = self._node.host.directory
         (folder / "small").write_text("hello\n")
         with (folder / "large").open("wb") as large:
-            large.truncate(_LARGE)
+            large.truncate(LARGE)
         self._node.host.spawn("busybox", "httpd", "-f", "-p", PORT, "-h", folder)
 
     def no_tunnel(self) -> Way:
