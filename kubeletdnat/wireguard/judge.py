@@ -10,7 +10,7 @@ from kubeletdnat.wireguard.trials import FULL_SIZE, Kubelets, Reach, Target, Tri
 from kubeletdnat.wireguard.vitals import Remedy, State, Vitals
 
 # Of the last 64 checks, a gateway is lossy that has lost so many, and three for each that another has.
-_LEAST_LOSSES, _LOSSES_PER_LOSS = 10, 3
+_LEAST_LOSSES, _LOSSES_PER_LOSS = 16, 3
 
 Holders = Sequence[str | None]  # by lane
 
