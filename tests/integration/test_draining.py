@@ -1,6 +1,7 @@
 """A leaving gateway carries its streams to their end, and a rollout fails no call."""
 
 import signal
+import time
 
 from tests.integration.streams import connects, is_reset
 from tests.lab import consistently, eventually
@@ -19,6 +20,7 @@ def test_a_rolling_update_moves_once_fails_no_connect_and_waits_for_the_streams(
     old, standby, opened = world.in_use_by(replica), world.standby_of(replica), streams(world, replica)
     choices = len(replica.agent.logs(msg="chose a gateway"))
     with connects(replica, world.services(worker)[0]) as errors:
+        time.sleep(1)  # or the heir may be no newer, since a Lease's age has whole seconds
         (heir := world.add_gateway()).start(*PATIENT).wait_ready()
         eventually(
             lambda: (
