@@ -119,8 +119,8 @@ def test_a_gateway_that_cannot_repair_its_rules_is_left(world):
 def test_a_gateway_that_loses_only_full_size_packets_is_left(world):
     replica, old, new = ends(world)
     old.filter("input", "udp length > 1200 drop")
-    eventually(lambda: world.carrier(replica), 30, equals=new)
-    assert replica.agent.logs(what="a full-size packet")
+    eventually(lambda: replica.agent.logs(what="a full-size packet", holder=old.name), 60)
+    eventually(lambda: world.carrier(replica), equals=new)
 
 
 # Late, since the losses are remembered for a while.

@@ -199,7 +199,8 @@ def test_an_upgrade_replaces_every_pod_and_the_api_server_refuses_nobody(world):
 @pytest.mark.parametrize("policy", ["Fail", "Ignore"])
 def test_a_control_plane_that_is_replaced_under_catch_all_webhooks_is_back_within_15_seconds(world, policy):
     seed = world.seed.api
-    eventually(lambda: "Terminating" not in world.api.kubectl("get", "pods", "--all-namespaces").stdout, 120)
+    # The last upgrade's gateways may still be draining.
+    eventually(lambda: "deletionTimestamp" not in str(world.api.request("GET", "/api/v1/pods")), 120)
     with CatchAll(world.api, {"namespace": "default", "name": "webhook"}, policy):
         assert is_serving(world)
         before, old = tenants_objects(world), pods(seed, SEED_NAMESPACE)
