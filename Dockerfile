@@ -26,6 +26,9 @@ FROM runtime
 COPY --from=build /opt/kubeletdnat /opt/kubeletdnat
 COPY --from=wireguard-go /wireguard-go /usr
 RUN ln -s /opt/kubeletdnat/bin/kubeletdnat /opt/kubeletdnat/bin/kubeletdnat-controller /usr/local/bin/
+# A pod's /dev/shm is writable, and needs no emptyDir, which would stop `kubectl drain`.
+RUN ln -s /dev/shm /run/wireguard && ln -s /dev/shm/xtables.lock /run/xtables.lock \
+    && find / -xdev -type f -perm /6000 -exec chmod ug-s {} +
 # No USER: Kubernetes gives capabilities to uid 0 alone.
 ENTRYPOINT ["/usr/local/bin/kubeletdnat"]
 CMD ["run"]

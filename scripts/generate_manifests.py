@@ -1,8 +1,9 @@
-"""Writes the kustomize parts and the examples from the chart, into the checkout or the directory given.
+"""Writes the kustomize parts, the examples and what the sidecar installs, into the checkout or a directory.
 
 Each file is a copy of one in the chart, some of its objects, or one of manifests/templates filled in.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ TEMPLATES = CHECKOUT / "manifests/templates"
 HELM = CHECKOUT / ".lab/kubernetes/bin/helm"
 
 COPIES = {
+    "bases/member-rbac/admission.yaml": "member-admission.yaml",
     "gateways/cluster/admission.yaml": "gateway-admission.yaml",
     "mesh/cluster/admission.yaml": "node-admission.yaml",
     "monitoring/alerts.yaml": "alerts.yaml",
@@ -59,7 +61,7 @@ def without_components(objects: list[Object]) -> list[Object]:
     pod["containers"] = [container]
     if from_kubelet := [each for each in whole["env"] if "valueFrom" in each]:
         container["env"] = from_kubelet
-    if key := [each for each in pod.pop("volumes") if each["name"] == "key"]:
+    if key := [each for each in pod.pop("volumes", []) if each["name"] == "key"]:
         pod["volumes"] = key
         container["volumeMounts"] = [each for each in whole["volumeMounts"] if each["name"] == "key"]
     for each in objects:
@@ -97,9 +99,7 @@ def objects_by_file() -> dict[str, list[Object]]:
         "components/events/rbac.yaml": pick(chart, ROLES, "events"),
         "components/service-checks/rbac.yaml": pick(chart, ROLES, "service-checks"),
         "gateways/cluster/rbac.yaml": pick(chart, ACCOUNT, "wireguard-gateway"),
-        "gateways/cluster/gateway.yaml": without_components(
-            pick(chart, ["Deployment", "PodDisruptionBudget"], "wireguard-gateway")
-        ),
+        "gateways/cluster/gateway.yaml": without_components(pick(chart, ["Deployment"], "wireguard-gateway")),
         "mesh/cluster/node-rbac.yaml": pick(chart, ACCOUNT, "node"),
         "mesh/cluster/agent.yaml": without_components(pick(chart, ["DaemonSet"], "node")),
         "mesh/uninstall/cleanup.yaml": without_hooks(
@@ -108,6 +108,39 @@ def objects_by_file() -> dict[str, list[Object]]:
         "vpn/cluster/rbac.yaml": pick(chart, ACCOUNT, "gateway"),
         "vpn/cluster/gateway.yaml": without_components(pick(chart, ["Deployment"], "gateway")),
     }
+
+
+def as_installed(**values: str) -> list[Object]:
+    """The gateways' objects for --install-gateways, which fills in the namespace, the image and the flags."""
+    # With IPv6 they have their init container.
+    options = [f"--set={name}={value}" for name, value in values.items()]
+    chart = helm(CHART, "--set=wireguardGo=true,nodeAccessNetworks={fd00::/64}", *options)
+    policy = "ValidatingAdmissionPolicy"
+    boards = pick(chart, [policy], "replicas", "gateways")
+    own = pick(chart, [policy, f"{policy}Binding", *ACCOUNT, "Deployment"], "wireguard-gateway")
+    for each in own:
+        # So that the chart's can stay while a control plane moves from one way to the other.
+        if "namespace" not in each["metadata"]:
+            each["metadata"]["name"] += "-installed"
+        if each["kind"] == "ClusterRoleBinding":
+            each["roleRef"]["name"] += "-installed"
+        if each["kind"] == f"{policy}Binding":
+            each["spec"]["policyName"] += "-installed"
+        each["metadata"].setdefault("labels", {})["app.kubernetes.io/managed-by"] = "kubeletdnat"
+        for named in (each["metadata"], *each.get("subjects", [])):
+            named.update({"namespace": "NAMESPACE"} if "namespace" in named else {})
+    pod = own[-1]["spec"]["template"]["spec"]
+    for container in (*pod["initContainers"], *pod["containers"]):
+        kept = "KUBELETDNAT_WIREGUARD", "KUBELETDNAT_DRAIN_TIMEOUT"
+        container["env"] = [each for each in container["env"] if each["name"] in kept]
+        del container["image"]
+    return boards + own
+
+
+def installed() -> Object:
+    *objects, deployment = as_installed()
+    on_host = as_installed(**{"gateways.hostNetwork": "true"})[-1]
+    return {"objects": objects, "podNetwork": deployment, "hostNetwork": on_host}
 
 
 def filled_templates() -> dict[str, str]:
@@ -126,6 +159,7 @@ def files() -> Iterator[tuple[str, str, str]]:
         yield f"manifests/{path}", f"manifests/chart/files/{name}", (CHART / "files" / name).read_text()
     for path, objects in objects_by_file().items():
         yield f"manifests/{path}", "manifests/chart", yaml.safe_dump_all(objects, sort_keys=False)
+    yield "kubeletdnat/install/gateways.json", "manifests/chart", json.dumps(installed(), indent=1) + "\n"
     for name, text in filled_templates().items():
         path = name.removesuffix(".tpl")
         yield (

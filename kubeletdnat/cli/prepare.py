@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 def main(config: Config) -> int:
     networks = len(config.remote_networks + config.routes)
-    if not (networks and config.role.dials):
-        print("nothing to prepare: that is for a control plane with a --remote-network or a --route")
+    if not (networks and config.role.dials) or config.has_socket:
+        print("nothing to prepare: that is for a control plane's rules for a --remote-network or a --route")
         return 0
     sync = Round(config, Kernel(config))
     sync.observe(Observations().set(ApiServer(_api_server(config))))

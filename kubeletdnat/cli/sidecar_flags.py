@@ -17,7 +17,9 @@ _SETTINGS = (
     "HTTPS_PROXY",
     "NO_PROXY",
 )
-_FILES = ("kubeconfig", "key_file")
+_FILES = ("kubeconfig", "key_file", "egress_socket")
+# A sidecar has one of these. What has none is a pager on our script, say.
+_SIGNS = ("access_networks", "egress_socket", "gateway_image", "wireguard")
 _ITS_OWN = ("log_debug", "log_format")
 
 
@@ -30,8 +32,7 @@ def adopt_sidecar() -> Given:
             entries = (entry.partition("=") for entry in _strings(process / "environ"))
             environment = {name: value for name, _, value in entries if name.upper().startswith(_SETTINGS)}
             given = _flags(*command, environment)
-            # Without an access network it is no sidecar: a pager on our script, say.
-            if given is None or not ("access_networks" in given or is_set("access_networks", environment)):
+            if given is None or not any(name in given or is_set(name, environment) for name in _SIGNS):
                 continue
             for name in given.keys() & _FILES:
                 given[name] = [str((process / "cwd").readlink() / given[name][-1])]

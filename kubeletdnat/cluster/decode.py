@@ -19,6 +19,7 @@ from kubeletdnat.cluster.node import (
 
 # Looking a type up here also gives every Node the same string object for it.
 _ADDRESS_TYPES: dict[str | None, str] = {"InternalIP": "InternalIP", "ExternalIP": "ExternalIP"}
+_NAME_TYPES, _MOST_NAMES, _LONGEST_NAME = ("Hostname", "InternalDNS", "ExternalDNS"), 8, 253
 
 
 class _Wire(msgspec.Struct, frozen=True, gc=False, rename="camel"):
@@ -92,6 +93,11 @@ def decode_node(raw: Json) -> tuple[str, Node]:
         for entry in status.addresses or ()
         if entry and entry.type in _ADDRESS_TYPES
     ]
+    names = [
+        entry.address[:_LONGEST_NAME]
+        for entry in status.addresses or ()
+        if entry and entry.type in _NAME_TYPES and entry.address and entry.address != metadata.name
+    ]
     endpoint = status.daemon_endpoints and status.daemon_endpoints.kubelet_endpoint
     return metadata.resource_version or "", Node(
         metadata.name,
@@ -101,6 +107,7 @@ def decode_node(raw: Json) -> tuple[str, Node]:
         (endpoint.port or 0) if endpoint else 0,
         tuple(filter(None, spec.pod_cidrs or (spec.pod_cidr,))),
         _announcement(metadata.annotations),
+        names=tuple(names[:_MOST_NAMES]),
     )
 
 

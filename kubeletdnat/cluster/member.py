@@ -22,6 +22,7 @@ TROUBLE_ANNOTATION = "kubeletdnat.io/trouble"
 ASKS_ANNOTATION = "kubeletdnat.io/asks"
 MAPS_ANNOTATION = "kubeletdnat.io/maps"
 SETTINGS_ANNOTATION = "kubeletdnat.io/settings"
+INSTALLS_ANNOTATION = "kubeletdnat.io/installs"
 # Of a list in a report, and of its text.
 MOST_LISTED, LONGEST_TROUBLE = 64, 400
 # A member has one in each family. With no limit, one Lease could claim the whole member network.
@@ -72,6 +73,7 @@ class Member(msgspec.Struct, frozen=True):
     settings: str = ""  # those that both ends must share, as unchecked text. Version 0.1 announces none
     posted: str = ""  # when, by its own clock, it last wrote on its board, while that stands in for its Lease
     has_lane_1: bool = False  # a gateway maps the twin networks too
+    installs: bool = False  # a replica has --install-gateways
 
     @property
     def is_on_board(self) -> bool:
@@ -132,6 +134,7 @@ def decode_member(raw: Json, kind: type[Member] = Member) -> tuple[str, Member]:
         ),
         settings=notes.get(SETTINGS_ANNOTATION, ""),
         has_lane_1="1" in _listed(notes.get(LANES_ANNOTATION, "")),
+        installs=notes.get(INSTALLS_ANNOTATION) == "true",
     )
 
 

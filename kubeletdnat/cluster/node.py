@@ -44,3 +44,4 @@ class Node(msgspec.Struct, frozen=True, gc=False):
     pod_cidrs: tuple[str, ...] = ()
     announcement: Announcement = SILENT
     defect: str = ""  # why the object could not be decoded, if so
+    names: tuple[str, ...] = ()  # its host and DNS names, where they are not its own name

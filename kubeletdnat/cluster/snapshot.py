@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
 def connect(config: Config) -> Client:
     from kubeletdnat.cluster.api.client import Client  # slow to import, and a file does without
 
-    return Client(config.kubeconfig, config.context, config.master)
+    return Client(config.kubeconfig, config.context, config.master, config.tls_server_name)
 
 
 def take(config: Config, progress: Progress | None = None, patience: float = watch.PAGE_TIMEOUT) -> Snapshot:

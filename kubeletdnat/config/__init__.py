@@ -55,6 +55,8 @@ class Config:
         "--context NAME", str, None, "the kubeconfig's context; default: its current one")
     master: str | None = _flag(
         "--master URL", str, None, "the API server, in place of the kubeconfig's")
+    tls_server_name: str | None = _flag(
+        "--tls-server-name NAME", str, None, "the name that the API server's certificate must have")
     nodes_file: str | None = _flag(
         "--nodes FILE", str, None, "read Nodes from a JSON or YAML file, or - for stdin; not for run")
     selector: Selector | None = _flag(
@@ -69,7 +71,7 @@ class Config:
         "control-plane, gateway, or node (an agent on each); default: control-plane")
     access_networks: tuple[Network, ...] = _flag(
         "--node-access-network CIDR...", values.network, (),
-        "the network that nodes are mapped into, one for each address family; required")
+        "the network that nodes are mapped into, one for each address family; required for rules alone")
     host_bits: int | None = _flag(
         "--host-bits N", values.integer(0, 32), None,
         "low bits of an IPv4 address that are kept; default: 16, or fewer if the network is smaller")
@@ -101,6 +103,17 @@ class Config:
     aggregator_routing: bool = _flag(
         "--aggregator-routing", values.boolean, False,
         "the API server has --enable-aggregator-routing, so doctor and the probe dial no ClusterIP")
+
+    # One container
+    egress_socket: str | None = _flag(
+        "--egress-socket PATH", values.socket_path, None,
+        "serve the API server's egress selector on this Unix socket, and capture nothing else")
+    gateway_image: str | None = _flag(
+        "--install-gateways IMAGE", values.image, None,
+        "install WireGuard gateways in the hosted cluster, and keep them right; implies --wireguard")
+    gateway_pod: str = _flag(
+        "--gateway-pod JSON", values.json_object, "{}",
+        "fields for the spec of their pods, such as nodeSelector, imagePullSecrets or hostNetwork")
 
     # Netfilter
     backend: str = _flag(
@@ -205,14 +218,20 @@ class Config:
         "iptables, ip6tables, nft or json; default: iptables", "render")
     purge: bool = _flag(
         "--purge", values.boolean, False,
-        "also delete the key file, and with --role node our annotations on the Node", "cleanup")
+        "also delete the key file, our annotations on the Node, or the installed gateways", "cleanup")
     # fmt: on
     is_kubermatic: bool = False  # we run as kubeletdnat-controller
+    names_remote_networks: bool = True  # or else they are only the default
+
+    @cached_property
+    def has_socket(self) -> bool:
+        """Whether the API server asks for each connection. Then no rule captures any."""
+        return self.role.dials and bool(self.egress_socket)
 
     @cached_property
     def refuses(self) -> bool:
         """Whether a connect to a node that we cannot reach is refused. Otherwise it leaves by the seed."""
-        return self.role.dials and not self.is_kubermatic
+        return self.role.dials and not (self.is_kubermatic or self.has_socket)
 
     @cached_property
     def interface(self) -> str:
@@ -284,7 +303,7 @@ class Config:
     @cached_property
     def kept_local(self) -> tuple[Exemption, ...]:
         """But for the API server, whose address is no flag. Without either flag, nothing is."""
-        if not (self.role.dials and (self.remote_networks or self.keep_local)):
+        if self.has_socket or not (self.role.dials and (self.remote_networks or self.keep_local)):
             return ()
         endpoints = (Exemption(host_network(address), port) for address, port in self.tunnel_endpoints)
         return tuple(dict.fromkeys((*remote.ALWAYS_LOCAL, *endpoints, *self.keep_local)))
@@ -343,6 +362,8 @@ class Config:
             )
         if self.role.has_node and not self.wireguard:
             raise InputError("--role node needs --wireguard")
+        if self.gateway_image and not (self.role.dials and self.wireguard):
+            raise InputError("--install-gateways is for a control plane with --wireguard")
         if self.wireguard:
             self._check_mesh()
         remote.check(self.remote_networks, self.access_networks, self.routes, dials=self.role.dials)

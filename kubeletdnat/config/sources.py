@@ -5,6 +5,7 @@ import dataclasses
 import re
 import socket
 from collections.abc import Mapping
+from ipaddress import ip_network
 from typing import Any
 
 from kubeletdnat.config import PREFIX, Config, Flag, remote, values
@@ -19,6 +20,7 @@ _HEADINGS = {
     "kubeconfig": "where Nodes come from",
     "role": "role and mapping",
     "remote_networks": "remote networks",
+    "egress_socket": "one container",
     "backend": "netfilter",
     "vpn_interface": "the tunnel",
     "wireguard": "WireGuard",
@@ -33,6 +35,15 @@ _LINK_NAME = re.compile(
     r".*_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_[0-9]+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)"
 )
 _LINK_URL = re.compile(r"(tcp|udp|sctp)://")
+
+# For those who name no access network. Both ends derive the same, so this is a stored format.
+# The network is reserved and unused, so its route captures nothing. No node should need a flag either.
+_DEFAULT_MAPPING = {
+    "access_networks": (ip_network("243.0.0.0/8"),),
+    "host_bits": 24,
+    "on_clash": "reassign",
+    "target_types": ("InternalIP", "ExternalIP"),
+}
 
 # Unparsed text, by the name of the `Config` field.
 Given = dict[str, list[str]]
@@ -84,12 +95,26 @@ def build(given: Given, environment: Mapping[str, str]) -> Config:
             settings[attribute] = _parse(flag, source, texts[-1])
     if (role := settings.get("role")) and role.has_node and "node_name" not in settings:
         settings["node_name"] = _own_node_name(environment)
+    settings = _implied(Config(**settings)) | settings
     listed = settings.pop("remote_networks", ())
     config = Config(**settings)
     # A gateway serves control planes while they move from a route to a remote network.
     routed = [each for each in config.routed_networks if config.role.dials or each not in config.routes]
     others = config.access_networks + config.routed_networks
     return dataclasses.replace(config, remote_networks=remote.expand(listed, others, routed))
+
+
+def _implied(given: Config) -> dict[str, Any]:
+    """The defaults that depend on other flags."""
+    role, is_unnamed = given.role, not given.access_networks
+    # A far end cannot see that its replicas have the socket. It takes being told nothing for that.
+    is_for_a_socket = given.egress_socket or (is_unnamed and given.wireguard and not role.dials)
+    implied: dict[str, Any] = {"wireguard": True} if given.gateway_image else {}
+    if is_unnamed and (is_for_a_socket or given.gateway_image):
+        implied |= _DEFAULT_MAPPING
+    if is_for_a_socket and not (role.has_node or given.remote_networks):
+        implied |= {"remote_networks": (remote.PRIVATE,), "names_remote_networks": False}
+    return implied
 
 
 def is_set(attribute: str, environment: Mapping[str, str]) -> bool:

@@ -1,6 +1,8 @@
 """From a flag's text to its value. Each function raises ValueError, saying what it wanted."""
 
 import ipaddress
+import json
+import os
 import re
 from collections.abc import Callable
 
@@ -111,6 +113,27 @@ def object_name(text: str) -> str:
     if len(text) > 253 or not re.fullmatch(rf"{_LABEL}(?:\.{_LABEL})*", text):
         raise ValueError("not a name under RFC 1123: lower-case letters, digits, dashes and dots")
     return text
+
+
+def socket_path(text: str) -> str:
+    if not 0 < len(os.fsencode(text)) <= 107 or text.endswith("/"):
+        raise ValueError("not the path of a socket, which has up to 107 bytes")
+    return text
+
+
+def image(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][-\w.:/@]{0,511}", text, re.ASCII):
+        raise ValueError("not an image such as registry.example/kubeletdnat:0.2.0")
+    return text
+
+
+def json_object(text: str) -> str:
+    try:
+        if isinstance(json.loads(text), dict):
+            return text
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError('not a JSON object such as {"hostNetwork": true}')
 
 
 def destination(text: str) -> Destination:

@@ -7,6 +7,7 @@ import gc
 import importlib
 import logging
 import math
+import os
 import random
 import select
 import sys
@@ -16,13 +17,17 @@ from functools import partial
 
 from chains.errors import KernelError
 from kubeletdnat import __version__
+from kubeletdnat.cluster.api.client import Client
 from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
+from kubeletdnat.controller.inbox import Inbox
 from kubeletdnat.controller.pacing import EventSource, cpu_seconds
-from kubeletdnat.controller.sources import Sources
+from kubeletdnat.controller.sources import Sources, awaited
 from kubeletdnat.controller.threads import Threads
+from kubeletdnat.egress.keeper import Keeper
 from kubeletdnat.errors import FailureLog
-from kubeletdnat.observe import consultation, server
+from kubeletdnat.install.tending import Tending
+from kubeletdnat.observe import server
 from kubeletdnat.observe.events import keep_recording
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
@@ -33,6 +38,7 @@ from kubeletdnat.plan.observations import Observations
 from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.outcomes import Step, Trigger
 from kubeletdnat.sync.round import Round
+from kubeletdnat.wireguard import consultation
 
 # Every tool has a shorter deadline, so a round that takes longer than this is stuck.
 LONGEST_ROUND = 600.0
@@ -46,14 +52,18 @@ log = logging.getLogger(__name__)
 
 class Controller:
     def __init__(self, config: Config) -> None:
-        self._config, self._client = config, connect(config)
+        self._config, client = config, None if _is_kubeconfig_to_come(config) else connect(config)
         self._listener = server.listen(*config.metrics_address) if config.metrics_address else None
         self._kernel = Kernel(config, makes_key=True, is_patient=True)
         self._round = Round(config, self._kernel)
         self._metrics, self._health = Metrics(config, self._round.status), Health(config.ready_timeout)
-        self._sources = Sources(config, self._client, self._kernel.public_key, self._metrics, self._health)
-        self._inbox, self._mesh = self._sources.inbox, self._sources.mesh
+        self._inbox = Inbox(awaited(config))
         self._threads = Threads(on_death=self._inbox.wake)
+        self._serve()
+        self._client = client or self._wait_for_the_kubeconfig()
+        key = self._kernel.public_key
+        self._sources = Sources(config, self._client, key, self._inbox, self._metrics, self._health)
+        self._mesh = self._sources.mesh
         self._events = [EventSource(descriptor) for descriptor in self._kernel.watch()]
         # Where nothing announces damage to our rules, the repair too must fall within the period.
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
@@ -134,15 +144,28 @@ class Controller:
         self._threads.check()
         return [heard[descriptor] for descriptor in ready if descriptor in heard]
 
+    def _serve(self) -> None:
+        """The socket comes first: the API server starts once /healthz answers."""
+        config, health = self._config, self._health
+        if config.has_socket:
+            keeper = Keeper(config.egress_socket or "", config.interface, self._round.desired)
+            self._round.on_plan, failed = keeper.follow, partial(self._metrics.failed, "relay")
+            self._threads.start("relay", partial(keeper.run, failed, health.pulse("relay")))
+        if self._listener:
+            pages = {"/metrics": self._metrics.page, "/healthz": health.healthz, "/readyz": health.readyz}
+            self._threads.start("http", partial(server.serve, self._listener, pages))
+
+    def _wait_for_the_kubeconfig(self) -> Client:
+        log.warning("waiting for the kubeconfig", extra={"fields": {"file": self._config.kubeconfig}})
+        while _is_kubeconfig_to_come(self._config):
+            self._sleep(time.monotonic() + _RETRY_PAUSE, [])
+        return connect(self._config)
+
     def _start(self) -> None:
         backend, why, *_ = self._round.status
         fields = {"version": __version__, "role": self._config.role, "server": self._client.server}
         log.info("starting", extra={"fields": fields})
         log.info("chose a backend", extra={"fields": {"backend": backend, "why": why}})
-        if self._listener:
-            health = self._health
-            pages = {"/metrics": self._metrics.page, "/healthz": health.healthz, "/readyz": health.readyz}
-            self._threads.start("http", partial(server.serve, self._listener, pages))
         if self._config.wireguard and self._config.role.relays:
             flags = sys.argv[2:]  # after `run`
             self._threads.start("consultation", partial(consultation.serve, self._config.interface, flags))
@@ -164,7 +187,7 @@ class Controller:
                 try:
                     self._round.drop_stale_routes()
                     self._round.observe(self._sources.poll(Observations()))  # which may need DNS
-                    self._round.prepare()
+                    self._round.prepare(with_routes=self._config.has_socket)
                     retry_at = (
                         time.monotonic() + _PREPARE_PERIOD if self._config.remote_networks else math.inf
                     )
@@ -198,6 +221,10 @@ class Controller:
     def _begin(self) -> None:
         """After the first good round."""
         self._has_begun, gauges = True, self._metrics.gauges
+        if self._mesh and self._config.role.dials:
+            tending = Tending(self._config, self._client, self._round.public_key or "")
+            run = partial(tending.run, lambda: self._round.desired, partial(self._metrics.failed, "install"))
+            self._threads.start("gateways", partial(run, self._health.pulse("gateways")))
         if self._config.events:
             record = partial(keep_recording, self._client, lambda: self._round.desired, self._config)
             self._threads.start("events", partial(record, self._health.pulse("events"), self._metrics))
@@ -215,3 +242,8 @@ class Controller:
         for name in random.sample(names, len(names)):
             planned = self._round.desired.nodes.get(name)  # as it is now, since a pass takes minutes
             yield from calls_to(planned, self._config) if planned and planned.node.ready else ()
+
+
+def _is_kubeconfig_to_come(config: Config) -> bool:
+    """Some platforms make it only once the API server runs, and that waits for our socket."""
+    return config.has_socket and bool(config.kubeconfig) and not os.path.exists(config.kubeconfig or "")

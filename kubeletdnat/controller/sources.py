@@ -22,15 +22,26 @@ from kubeletdnat.wireguard.membership import Listener, Membership, Standing
 T = TypeVar("T", bound=watch.Named)
 
 
+def awaited(config: Config) -> list[type]:
+    """The kinds that must be listed whole before the first plan."""
+    return [Node, *(KINDS[label] for label in config.watched_leases)]
+
+
 class Sources:
     def __init__(
-        self, config: Config, client: Client, public_key: str | None, metrics: Metrics, health: Health
+        self,
+        config: Config,
+        client: Client,
+        public_key: str | None,
+        inbox: Inbox,
+        metrics: Metrics,
+        health: Health,
     ) -> None:
         self._config, self._client, self._metrics, self._health = config, client, metrics, health
-        self.inbox = Inbox(awaited=(Node, *(KINDS[label] for label in config.watched_leases)))
-        listener = Listener(partial(metrics.failed, "announce"), health.hold, self.inbox.wake)
+        self._inbox = inbox
+        listener = Listener(partial(metrics.failed, "announce"), health.hold, self._inbox.wake)
         self.mesh = (
-            Membership(config, client, public_key, self._watch, self.inbox.put, listener)
+            Membership(config, client, public_key, self._watch, self._inbox.put, listener)
             if public_key
             else None
         )
@@ -60,7 +71,7 @@ class Sources:
         return observations.set(ApiServer(self._client.endpoints()))
 
     def _hear_nodes(self, changes: Mapping[str, Node | None]) -> None:
-        self.inbox.put(Node, changes)
+        self._inbox.put(Node, changes)
         if self.mesh:
             self.mesh.hear_nodes(changes)
 

@@ -38,7 +38,7 @@ class _Exchange(NamedTuple):
 
 
 def check(evidence: Evidence, reached: Iterable[Call]) -> Finding | None:
-    calls = sample([call for call in reached if call.through], _MOST_TRIED)
+    calls = sample(list(dict.fromkeys(call.direct for call in reached if call.through)), _MOST_TRIED)
     with ThreadPoolExecutor(_MOST_TRIED) as threads:
         found = zip(calls, threads.map(_largest_packet, (call.destination for call in calls)), strict=True)
         narrow = sorted(((mtu, call) for call, mtu in found if mtu), key=lambda each: each[0])

@@ -5,7 +5,17 @@ from collections.abc import Callable
 from chains.errors import NEEDS_NET_ADMIN, KernelError
 from kubeletdnat.cluster.snapshot import Snapshot
 from kubeletdnat.config import Config
-from kubeletdnat.doctor import foreign_rules, gateways, netfilter, network, nodes, reach, routing, targets
+from kubeletdnat.doctor import (
+    egress,
+    foreign_rules,
+    gateways,
+    netfilter,
+    network,
+    nodes,
+    reach,
+    routing,
+    targets,
+)
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, ok, skipped
 from kubeletdnat.doctor.lease import check_lease
@@ -78,9 +88,13 @@ def _checks(
         ("lease", check_lease, config.own_lease and (not evidence or evidence.knows_leases)),
         ("target", targets.check_target, subject.is_a_target),
         ("node", nodes.check_nodes, is_about_nodes),
-        ("rule", netfilter.check_rule, is_about_nodes or meets_translations),
-        ("jump", netfilter.check_jump, True),
-        ("remote-networks", netfilter.check_remote_networks, config.remote_networks),
+        ("rule", netfilter.check_rule, (is_about_nodes or meets_translations) and not config.has_socket),
+        ("jump", netfilter.check_jump, not config.has_socket),
+        (
+            "remote-networks",
+            netfilter.check_remote_networks,
+            config.remote_networks and not config.has_socket,
+        ),
         ("masquerade", netfilter.check_masquerade, True),
         ("filters", netfilter.check_filters, netfilter.filter_duties(frame)),
         ("flows", netfilter.check_flows, frame.balancers),
@@ -92,9 +106,11 @@ def _checks(
         ("peer", reach.check_peers, config.wireguard and has_agents),
         ("gateways", gateways.check_gateways, expects_gateways),
         ("replicas", gateways.check_replicas, config.wireguard and config.role.relays),
+        ("socket", egress.check_socket, config.has_socket),
         ("connect", reach.check_connect if is_about_nodes else targets.check_connect, True),
         ("services", targets.check_services, subject.question is None and not config.role.has_node),
         ("webhooks", targets.check_webhooks, subject.blockers is not None),
+        ("selector", egress.check_selector, config.has_socket),
     )
     return {name: check for name, check, applies in steps if applies}
 

@@ -16,7 +16,7 @@ from kubeletdnat.doctor.subject import Question, look_up
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.observe.dial import is_routed_into
 from kubeletdnat.plan import routes
-from kubeletdnat.plan.calls import Call, calls_to
+from kubeletdnat.plan.calls import Call, call_to, calls_to
 from kubeletdnat.plan.desired import NodePlan
 from kubeletdnat.plan.longest_prefix import first_host
 from kubeletdnat.plan.network import Route
@@ -116,6 +116,9 @@ class Evidence(Inspection):
         """Those that a connection to these nodes meets on this host."""
         own = self.desired.nodes.get(self.config.own_node or "")
         nodes = [own] if own else self.nodes
+        if self.config.has_socket:  # its dials are not translated
+            calls = ((each, call.direct) for each in nodes for call in calls_to(each, self.config))
+            return [(planned, call.destination, call.sent_to) for planned, call in calls]
         return [(planned, key, to) for planned in nodes for key, to in planned.translations.items()]
 
     @cached_property
@@ -143,6 +146,9 @@ class Evidence(Inspection):
 
     def _crossing(self, destination: Destination) -> Crossing | None:
         address, port = destination
+        if self.config.has_socket:
+            call = call_to(destination, self.desired, self.config)
+            return call and Crossing(call.direct.destination, call.sent_to)
         if self.config.role.dials:
             to = None if destination in self.desired.translations else self.frame.remap(destination)
             return Crossing(destination, to) if to else None

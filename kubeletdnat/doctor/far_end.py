@@ -6,7 +6,7 @@ from kubeletdnat.cluster.api.failures import UNDECODABLE, one_line
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import State
 from kubeletdnat.doctor.members import SeenGateway
-from kubeletdnat.observe import consultation
+from kubeletdnat.wireguard import consultation
 
 
 class _Step(msgspec.Struct):

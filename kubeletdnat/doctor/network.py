@@ -62,9 +62,10 @@ def _name_wireguard(evidence: Evidence, link: Link, state: str) -> Finding:
 
 def check_forwarding(evidence: Evidence) -> Finding:
     if off := evidence.drift_in(Step.FORWARDING).forwarding:
-        remedy = (
-            f"A running sidecar turns it on where /proc/sys is writable. Otherwise {sysctls.remedy(*off)}."
+        where = (
+            f" where /proc/sys is writable. Otherwise {sysctls.remedy(off[0])}" if "ipv6" in off[0] else ""
         )
+        remedy = f"A running sidecar turns it on{where}."
         return broken(f"forwarding is off: {sysctls.dotted(off[0])} is 0", remedy)
     # IPv4 is forwarded only if the interface that it arrives by has its own switch on.
     sent_to = [to for _, _, to in evidence.followed] + [to for _, to, _ in evidence.crossings]
@@ -73,7 +74,9 @@ def check_forwarding(evidence: Evidence) -> Finding:
     for name in sorted(filter(None, map(evidence.name_of, links))):
         if 4 in evidence.config.families and (off := sysctls.switched_off([f"ipv4/conf/{name}/forwarding"])):
             setting = sysctls.dotted(off[0])
-            return broken(f"forwarding is off: {setting} is 0", f"Set {setting}=1. The sidecar does not.")
+            return broken(
+                f"forwarding is off: {setting} is 0", f"Set {setting}=1, and find what turns it off."
+            )
     return ok("on")
 
 

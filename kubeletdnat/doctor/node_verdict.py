@@ -45,7 +45,7 @@ def _judge(seen: Inspection, planned: NodePlan, fault: str) -> NodeVerdict:
     needs_peer = config.wireguard and planned.node.name != config.node_name and not is_relayed
     if needs_peer and not (planned.peer or planned.problems):
         fault = "it has no agent, and is left to the gateways"
-    has_rules = planned.translations or (planned.transit and not config.role.dials)
+    has_rules = planned.translations or (planned.transit and not config.role.dials) or planned.goes_by_name
     reasons = {problem.reason for problem in planned.problems}
     doubts = unmapped_first(planned.node, "ExternalIP", config) if planned.access else ()
     return NodeVerdict(

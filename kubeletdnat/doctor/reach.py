@@ -111,6 +111,8 @@ def check_connect(evidence: Evidence) -> Finding:
         calls = list(dict.fromkeys([*asked, *calls]))
     if not any(evidence.netlink.way_to(call.sent_to) for call in calls):
         return skipped("needs a route")  # an earlier step says so, and a connect would only hang
+    # The socket tells that a connect worked. Our own tells how it went on.
+    calls = list(dict.fromkeys([*calls, *(call.direct for call in calls)]))
     results = list(dial(calls, evidence.conntrack))
     if failed := [(call, result) for call, result in results if not result.is_reached]:
         call, result = failed[0]

@@ -207,7 +207,7 @@ def check_overlap(evidence: Evidence) -> Finding:
                 "Delete it, or whoever gets those addresses will be cut off.",
             )
     neighbourhoods = _index(route for route in local if not route.gateways)
-    for _, key, _ in evidence.translations if evidence.config.role.dials else ():
+    for _, key, _ in evidence.translations if config.role.dials and not config.has_socket else ():
         if found := neighbourhoods.holding(host_network(key.address)):
             return warning(
                 f"{key.address} also lies in {_named(evidence, found)}; the node is reached, "

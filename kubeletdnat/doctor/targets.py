@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from kubeletdnat.cluster.services import Service, TooManyError
-from kubeletdnat.doctor import black_hole, far_end, pods
+from kubeletdnat.doctor import black_hole, egress, far_end, pods
 from kubeletdnat.doctor.evidence import Evidence
 from kubeletdnat.doctor.findings import Finding, State, broken, count, first_of, ok, sample, skipped, warning
 from kubeletdnat.doctor.netfilter import LEAVE_THE_HOST, ONE_DNAT
@@ -132,10 +132,12 @@ def _faults_of(evidence: Evidence, service: Service, *, has_targets: bool) -> It
         case Flaw.UNUSABLE:
             remedy = "Look at `kubectl get services --all-namespaces`, and at whatever names this one."
             yield Finding(grave, f"{name} {service.fault}", remedy)
-        case Flaw.EXTERNAL if is_asked_for:
+        case Flaw.EXTERNAL if is_asked_for or evidence.config.has_socket:
             yield warning(
                 f"{name} {flaw} for {service.external_name}, which doctor does not dial",
-                "The API server resolves that name in its own pod. Run doctor with that ADDRESS:PORT.",
+                "The egress socket refuses that name. Give the webhook a url."
+                if evidence.config.has_socket
+                else "The API server resolves that name in its own pod. Run doctor with that ADDRESS:PORT.",
             )
         case Flaw.NO_READY_ENDPOINT | Flaw.NO_KNOWN_ENDPOINT:
             yield Finding(State.WARNING if has_targets else grave, f"{name} {flaw}", _see_pods(service))
@@ -157,6 +159,10 @@ def _no_way(evidence: Evidence, target: Target, state: State, remedy: str) -> Fi
         detail = f"no --remote-network holds {target}, so we do not relay it"
         # A gateway without any may have somebody else's rules for that.
         state = state if config.remote_networks or evidence.subject.is_a_target else State.WARNING
+    elif config.has_socket:
+        detail = f"the egress socket refuses {target}: {egress.why_refused(evidence, target.destination)}"
+        if evidence.is_remote(target.destination):
+            return Finding(state, detail, "It needs a gateway. See the step `gateways`.")
     else:
         way = evidence.netlink.way_to(target.destination.address)
         fate = f"it leaves by {evidence.name_of(way.link)}, where a stranger may answer" if way else ""

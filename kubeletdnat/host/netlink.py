@@ -23,6 +23,7 @@ _GROUPS = (1, 5, 9, 7, 11, 24, 25)
 _LINK = struct.Struct("=4xiII")  # number, flags, and the flags to change
 _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_IFALIAS = 3, 4, 18, 20
 _IFLA_INFO_KIND, _IFLA_INFO_DATA, _IFLA_TUN_VNET_HDR = 1, 2, 5
+_IFLA_AF_SPEC, _IFLA_INET_CONF, _IPV4_DEVCONF_FORWARDING = 26, 1, 1
 _UP, _LOWER_UP = 1, 1 << 16
 
 _ADDRESS = struct.Struct("=BBBBi")  # family, prefix length, flags, scope and link
@@ -100,6 +101,12 @@ class Netlink:
         body += attribute(_IFLA_IFALIAS, ifalias.encode()) if ifalias else b""
         body += _number_attribute(_IFLA_MTU, mtu) if mtu else b""
         self._socket.change(f"configure interface {link.name}", _SET_LINK, 0, [body])
+
+    def forward_ipv4(self, name: str) -> None:
+        """What arrives by this interface. It needs NET_ADMIN alone, where /proc/sys is read-only."""
+        setting = attribute(_IFLA_INET_CONF, _number_attribute(_IPV4_DEVCONF_FORWARDING, 1))
+        body = _named(name) + attribute(_IFLA_AF_SPEC, attribute(socket.AF_INET, setting))
+        self._socket.change(f"turn on forwarding for {name}", _SET_LINK, 0, [body], [errno.ENODEV])
 
     def delete_link(self, link: Link) -> None:
         body = _LINK.pack(link.number, 0, 0)

@@ -1,7 +1,7 @@
 """Keeping the kernel forwarding packets. Some CNI plugins turn it off."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _FROM_AN_ADVERTISEMENT = 0x40000  # RTF_ADDRCONF
 
 def switched_off(names: Iterable[str]) -> list[str]:
     """Each is a path below /proc/sys/net."""
-    return [name for name in names if _is_off(name)]
+    return [name for name in names if _is_off(name) and (name != _IP_FORWARD or _not_forwarding())]
 
 
 def local_ports() -> range:
@@ -29,19 +29,15 @@ def dotted(name: str) -> str:
     return f"net.{name.replace('/', '.')}"
 
 
-def remedy(*names: str) -> str:
-    # ip_forward sets every interface's switch, and the tunnel does not exist yet when a pod starts.
-    if _IP_FORWARD in names:
-        names = tuple(name for name in names if not name.startswith("ipv4/conf/"))
-    settings = " and ".join(f"{dotted(name)}=1" for name in names)
+def remedy(name: str) -> str:
     return (
-        f"set {settings} in the pod's securityContext.sysctls, from a privileged init container, "
+        f"set {dotted(name)}=1 in the pod's securityContext.sysctls, from a privileged init container, "
         "or on the host"
     )
 
 
-def switch_on(wanted: Iterable[str]) -> list[str]:
-    """Returns the sysctls that were off."""
+def switch_on(wanted: Iterable[str], forward_ipv4: Callable[[str], None]) -> list[str]:
+    """Returns the sysctls that were off. `forward_ipv4` sets one interface's switch without /proc/sys."""
     names = switched_off(wanted)
     for name in names:
         try:
@@ -51,10 +47,19 @@ def switch_on(wanted: Iterable[str]) -> list[str]:
         except FileNotFoundError:
             continue
         except OSError as error:
-            raise KernelError(
-                f"forwarding is off and cannot be set ({error.strerror}): {remedy(*names)}"
-            ) from error
+            if name == _IPV6_FORWARD:
+                raise KernelError(
+                    f"forwarding is off and cannot be set ({error.strerror}): {remedy(name)}"
+                ) from error
+            for interface in _not_forwarding():
+                forward_ipv4(interface)
     return names
+
+
+def _not_forwarding() -> list[str]:
+    """In IPv4 only the interfaces' own switches count. ip_forward just sets them all."""
+    interfaces = {each.name for each in (_NET / "ipv4/conf").iterdir()} - {"all", "default", "lo"}
+    return [each for each in sorted(interfaces) if _is_off(f"ipv4/conf/{each}/forwarding")]
 
 
 def _keep_advertised_routes() -> None:

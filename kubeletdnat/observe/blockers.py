@@ -67,6 +67,8 @@ def blockers(
 def _is_carried(webhook: Webhook, services: set[Reference], desired: Desired, config: Config) -> bool:
     if to := webhook.client_config.service:
         return reference_to(to) in services
+    if config.has_socket:  # the API server dials a URL by itself
+        return False
     try:
         url = urlsplit(webhook.client_config.url)
         address, port = parse_address(url.hostname or ""), url.port or 443

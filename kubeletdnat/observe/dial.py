@@ -14,6 +14,7 @@ from typing import NamedTuple
 from chains.addresses import SOCKET_FAMILY, Address, Destination, parse_address
 from chains.conntrack import Conntrack
 from kubeletdnat.config.twins import are_twins
+from kubeletdnat.egress import protocol
 from kubeletdnat.host.netlink import Netlink
 from kubeletdnat.plan.calls import Call
 from kubeletdnat.plan.network import Link
@@ -48,10 +49,12 @@ def dial(
     calls: Iterable[Call], conntrack: Conntrack, pace: int = CONNECTS_PER_SECOND
 ) -> Iterator[tuple[Call, Result]]:
     """Attempts overlap, so that dead nodes do not slow the pass."""
-    under_way: deque[tuple[Attempt, float]] = deque()
+    under_way: deque[tuple[Attempt | AttemptBySocket, float]] = deque()
     with closing(Netlink()) as netlink:
         for call in calls:
-            under_way.append((Attempt(call), time.monotonic() + TIMEOUT))
+            under_way.append(
+                (AttemptBySocket(call) if call.by else Attempt(call), time.monotonic() + TIMEOUT)
+            )
             time.sleep(1 / pace)
             while under_way and (under_way[0][0].wait(0) or under_way[0][1] < time.monotonic()):
                 attempt, _ = under_way.popleft()
@@ -64,6 +67,42 @@ def dial(
 def is_routed_into(netlink: Netlink, link: Link | None, address: Address) -> bool:
     way = netlink.way_to(address)
     return bool(link and way and way.link == link.number)
+
+
+class AttemptBySocket:
+    """A call that we ask the egress socket for, as the API server does. It cannot take a wrong path."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._socket: socket.socket | OSError
+        try:
+            self._socket = protocol.ask(call.by or "", str(call.destination), TIMEOUT)
+        except OSError as error:
+            self._socket = error
+
+    def wait(self, seconds: float) -> bool:
+        if isinstance(self._socket, OSError):
+            return True
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(max(0.0, seconds) * 1000))
+
+    def finish(self, *_: object) -> Result:
+        way = f"{self.call.destination}, by the egress socket and {self.call.sent_to}"
+        try:
+            if isinstance(self._socket, OSError):
+                raise self._socket
+            with self._socket:
+                if not self.wait(0):
+                    return Result(Verdict.NO_ANSWER, f"no answer from {way}")
+                result, reason = protocol.read_answer(self._socket)
+        except OSError as error:
+            return Result(Verdict.NO_ANSWER, f"cannot ask {self.call.by}: {error.strerror or error}")
+        if result == protocol.Result.CONNECTED:
+            return Result(Verdict.REACHED, f"connected to {way}")
+        if result == protocol.Result.REFUSED:
+            return Result(Verdict.REFUSED, f"{self.call.destination} refuses the connection")
+        return Result(Verdict.NO_ANSWER, f"cannot connect to {way}: {reason}")
 
 
 class Attempt:
@@ -113,7 +152,7 @@ class Attempt:
         finally:
             if self._socket:
                 self._socket.close()
-        _, destination, sent_to, through = self.call
+        _, destination, sent_to, through, _ = self.call
         if self._error == errno.ECONNREFUSED:
             return Result(Verdict.REFUSED, f"{destination} refuses the connection")
         if self._error and not netlink.way_to(sent_to):

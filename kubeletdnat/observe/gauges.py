@@ -4,14 +4,17 @@ import platform
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kubeletdnat import __version__
 from kubeletdnat.cluster.webhooks import Match
 from kubeletdnat.config import Config
+from kubeletdnat.egress import protocol
 from kubeletdnat.observe.dial import Verdict
 from kubeletdnat.observe.logs import StderrHandler
 from kubeletdnat.plan.problems import Reason
@@ -44,6 +47,8 @@ class Gauges(Collector):
         if self._config.wireguard:
             yield from _peers(status)
             yield from _gateways(status, self.read_round_trips())
+        if self._config.has_socket:
+            yield from _egress(self._config.egress_socket or "")
 
     def _state(self, status: Status) -> Iterator[Metric]:
         versions = {"version": __version__, "python": platform.python_version()}
@@ -117,6 +122,30 @@ def _gateways(status: Status, round_trips: Mapping[str, float]) -> Iterator[Metr
     yield _gauge("gateway_unreached", text, bool(status.why_unreached))
     text = "Moves away from a gateway that fell silent, failed or vanished."
     yield CounterMetricFamily("kubeletdnat_gateway_failovers", text, choice.failovers)
+
+
+def _egress(path: str) -> Iterator[Metric]:
+    tally = None
+    with suppress(OSError):
+        tally = protocol.read_tally(path, timeout=1)
+    yield _gauge("egress_up", "Whether the egress socket answers.", bool(tally))
+    if not tally:
+        return
+    yield _gauge("egress_streams", "Connections that are open through the egress socket.", tally["streams"])
+    text = "Dials that were begun afresh, since their way changed."
+    yield CounterMetricFamily("kubeletdnat_egress_retries", text, tally["retries"])
+    text = "The API server's calls at the egress socket."
+    dials = CounterMetricFamily("kubeletdnat_egress_dials", text, labels=("target", "result"))
+    times = HistogramMetricFamily(
+        "kubeletdnat_egress_dial_seconds", "Time to answer them.", labels=["target"]
+    )
+    bounds = [*map(str, map(float, protocol.BUCKETS)), "+Inf"]
+    for target, results in tally["results"].items():
+        for result, number in results.items():
+            dials.add_metric([target, result], number)
+        buckets = list(zip(bounds, accumulate(tally["buckets"][target]), strict=True))
+        times.add_metric([target], buckets, tally["seconds"][target])
+    yield from (dials, times)
 
 
 def _gauge(name: str, text: str, value: float, **labels: str) -> Metric:

@@ -23,7 +23,7 @@ _WRITING = tuple(
     step for step in Step if step not in (Step.DRIFT_CHECK, Step.FLOWS, Step.CONNTRACK, Step.STREAMS)
 )
 _REPAIRING = tuple(step for step in _WRITING if step != Step.NODE_ROUTES)
-_FAILING = (*Step, "list", "watch", "announce", "events")
+_FAILING = (*Step, "list", "watch", "announce", "events", "relay", "install")
 _REST_PER_SECOND_OF_WORK = 20
 
 log = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from chains.addresses import Address, Destination
 from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired, NodePlan
+from kubeletdnat.plan.ways import find
 
 
 class Call(NamedTuple):
@@ -14,6 +15,16 @@ class Call(NamedTuple):
     destination: Destination
     sent_to: Address  # once translated
     through: str | None  # the interface that it must leave by, if that is ours to say
+    by: str | None = None  # the egress socket, if it is asked for there
+
+    @property
+    def direct(self) -> "Call":
+        """As this host's kernel sees it."""
+        return (
+            self._replace(destination=Destination(self.sent_to, self.destination.port), by=None)
+            if self.by
+            else self
+        )
 
 
 def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
@@ -21,7 +32,11 @@ def calls_to(planned: NodePlan, config: Config, most: int = 1) -> list[Call]:
     name, port = planned.node.name, planned.addressing.port or config.default_port
     calls = []
     for target, access in planned.via.items():
-        if config.role.dials:
+        if config.has_socket:
+            ways, key = planned.translations, Destination(target, port)
+            if to := ways.get(key) or ways.get(Destination(target)):
+                calls.append(Call(name, key, to, config.interface, config.egress_socket))
+        elif config.role.dials:
             keys = [
                 key
                 for key in planned.translations
@@ -46,6 +61,9 @@ def call_to(destination: Destination, desired: Desired, config: Config) -> Call 
         )
         is_a_node = destination.port in config.extra_ports and address in desired.translations.values()
         return Call("", destination, address, None) if is_listed or is_a_node else None
+    if config.has_socket:
+        to = find(desired.ways, desired.outlook, str(address), destination.port).address
+        return Call("", destination, to, config.interface, config.egress_socket) if to else None
     if destination in desired.refused:
         return None
     if sent_to := desired.translations.get(destination) or desired.frame.remap(destination):

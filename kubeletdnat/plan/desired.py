@@ -14,6 +14,7 @@ from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.routes import Routing
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.unreached import Unreached
+from kubeletdnat.plan.ways import Entry, Key, Outlook
 
 
 class NodePlan(NamedTuple):
@@ -26,6 +27,11 @@ class NodePlan(NamedTuple):
     translations: Translations  # with no refusals
     problems: tuple[Problem, ...]
     peer: Peer | None = None
+
+    @property
+    def goes_by_name(self) -> bool:
+        """It lists no address, so the egress socket asks a gateway for one."""
+        return not (self.addressing.addresses or self.addressing.problems)
 
     @property
     def transit(self) -> list[Address]:
@@ -47,6 +53,7 @@ class Delta(NamedTuple):
     peers: Collection[str]  # their keys
     nodes: Collection[str]  # the names of those that were observed
     problems: dict[str, tuple[Problem, ...]]  # by name
+    ways: Mapping[Key, Entry | None]
 
 
 class Desired(NamedTuple):
@@ -64,6 +71,9 @@ class Desired(NamedTuple):
     gateways: Gateways
     report: Report  # the questions or answers that we announce
     sysctls: tuple[str, ...]  # to be on, as paths below /proc/sys/net
+    # With --egress-socket its relay has these, and the kernel has no translations.
+    ways: Mapping[Key, Entry]
+    outlook: Outlook
     delta: Delta
 
     # Where all that comes from.

@@ -36,9 +36,8 @@ def frame(
 ) -> Frame:
     """`api` is where we reach the API server. This host dials from `first_own_port` and above."""
     place, path_mtu = (config.chain_name, config.interface, config.families), _mtu_inside(config)
-    remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
-    twins = dict(config.twins)
-    twinned = [Remap(network, twins[transit]) for network, transit in remote if twins]
+    remote, twins = list(remaps(config, Lane.ZERO)), dict(config.twins)
+    twinned = list(remaps(config, Lane.ONE)) if twins else []
     flows = tuple(
         Balancer(end, FLOW_PORTS[n % len(FLOW_PORTS)], config.listen_port) for n, end in enumerate(balancers)
     )
@@ -56,6 +55,10 @@ def frame(
             is_strict=config.wireguard,
             balancers=flows,
         )
+    # WireGuard itself lets no other family in.
+    seal = Seal.CARRIED if config.wireguard else Seal.BOTH if config.seal else None
+    if config.has_socket:
+        return OutboundFrame(*place, path_mtu=path_mtu, seal=seal)
     remapped = [network for network, _ in remote]
     lifelines = [
         Exemption(host_network(address), port)
@@ -73,11 +76,17 @@ def frame(
         tried=tuple(each for each in config.access_networks if twins and is_within(each, remapped)),
         refuses=config.refuses,
         refused_networks=refused_networks,
-        # WireGuard itself lets no other family in.
-        seal=Seal.CARRIED if config.wireguard else Seal.BOTH if config.seal else None,
+        seal=seal,
         # Never fewer than the usual ones: a stream may be older than the setting.
         own_ports=range(min(first_own_port, FIRST_EPHEMERAL_PORT), 65536),
     )
+
+
+def remaps(config: Config, lane: Lane) -> tuple[Remap, ...]:
+    """From each remote network onto that lane, the narrowest first."""
+    remote = sorted(config.remote_networks, key=lambda each: (-each.network.prefixlen, str(each.network)))
+    twins = dict(config.twins) if lane == Lane.ONE else {}
+    return tuple(Remap(network, twins.get(transit, transit)) for network, transit in remote)
 
 
 def _mtu_inside(config: Config) -> int:

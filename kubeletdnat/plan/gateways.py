@@ -102,7 +102,7 @@ class Gateways(NamedTuple):
 def lanes(config: Config) -> tuple[frozenset[Network], ...]:
     """The networks of each. They follow from our flags alone, so no Lease can add to them."""
     zero = frozenset(config.access_networks + config.transit_networks)
-    return zero, frozenset(config.twin_networks), frozenset(config.routes + config.cluster_cidrs)
+    return zero, frozenset(config.twin_networks), frozenset(config.routed_networks)
 
 
 def found(config: Config, allowed: Mapping[str, frozenset[Network]]) -> Choice:

@@ -64,6 +64,8 @@ def translations_for(
 def dialled(addressing: Addressing, family: int, config: Config) -> Iterator[Destination]:
     """Where connections that start on this host look for the node."""
     kubelet = () if addressing.port is None else (addressing.port,)
+    if config.has_socket and kubelet and _refuse_port(kubelet[0], config):
+        kubelet = ()  # it is reached like any other port of the node
     ports = config.extra_ports if addressing.port in config.extra_ports else kubelet + config.extra_ports
     for address in addressing.addresses if config.role.dials else ():
         if address.version == family:
@@ -84,6 +86,9 @@ def addressing_of(node: Node, config: Config) -> Addressing:
         for entry in node.addresses[:MOST_ADDRESSES]
         if (address := parse_address(entry.address)) is not None and is_usable(address, config)
     ]
+    port = node.port if node.port > 0 else config.default_port
+    if not node.addresses and config.has_socket and config.wireguard and port <= 65535:
+        return Addressing(port=port)  # a gateway looks its name up
     if not usable:
         listed = ", ".join(quoted(entry.address) for entry in node.addresses[:4])
         detail = f"none of its addresses is usable: {listed}" if listed else "it lists no IP address"
@@ -104,8 +109,7 @@ def addressing_of(node: Node, config: Config) -> Addressing:
         kind = "InternalIP" if any(kind == "InternalIP" for kind, _ in usable) else "ExternalIP"
         problems += unmapped_first(node, kind, config)
 
-    port = node.port if node.port > 0 else config.default_port
-    refusal = _refuse_port(port, config)
+    refusal = "" if config.has_socket and port <= 65535 else _refuse_port(port, config)
     if refusal and config.role.dials:  # the far end translates every port
         problems.append(Problem(Reason.BAD_PORT, refusal))
     addresses = tuple(dict.fromkeys(address for _, address in usable))
@@ -121,7 +125,7 @@ def unmapped_first(node: Node, kind: str, config: Config) -> Iterator[Problem]:
     That is a problem if we do not map its family, and no other flag leads to it.
     """
     text = next((entry.address for entry in node.addresses if entry.type == kind), "")
-    if not config.role.dials or (6 if ":" in text else 4) in config.access_by_family:
+    if not config.role.dials or config.has_socket or (6 if ":" in text else 4) in config.access_by_family:
         return
     address = parse_address(text)
     carried = config.routes + tuple(each.network for each in config.remote_networks)

@@ -189,7 +189,8 @@ class Mesh:
             # An agent that carries pods needs one on each other node. Any other goes by the replicas.
             has_gateway = any(replica.report.gateway for replica in self.replicas.values())
             return bool(config.cluster_cidrs) or not has_gateway
-        if config.role.relays or config.remote_networks or self.gateways.known:
+        is_meant = config.gateway_image or (config.remote_networks and config.names_remote_networks)
+        if config.role.relays or is_meant or self.gateways.known:
             return False
         return bool(config.cluster_cidrs) or self._has_seen_agent
 

@@ -18,8 +18,11 @@ from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.translations import TranslationTable
+from kubeletdnat.plan.way_table import WayTable
+from kubeletdnat.plan.ways import Entry, Key, Outlook
 
 _NO_LINK, _NO_PEERS, _NO_GATEWAYS, _NO_REPORT = MeshLink(), FrozenMap[str, Peer](), Gateways(), Report()
+_NO_TRANSLATIONS, _NO_OUTLOOK = FrozenMap[Destination, Address](), Outlook()
 
 
 class Planner:
@@ -29,6 +32,8 @@ class Planner:
         self._network: LocalNetwork | None = None  # and no routes, until it has been read
         self._table = TranslationTable(config)
         self._mesh = Mesh(config, own_key, self._table) if config.wireguard else None
+        self._ways = WayTable(config, self._table) if config.has_socket else None
+        self._is_listed = False
         self._problems: FrozenMap[str, tuple[Problem, ...]] = FrozenMap()
         self._first_problems: Counter[str] = Counter()
         self._nodes: FrozenMap[str, NodePlan] = FrozenMap()
@@ -49,20 +54,24 @@ class Planner:
                 mesh.bar_lane_1(routes.why_no_twins(self._config, self._network, self._api.endpoints))
             peers, addresses = mesh.apply(affected, observations)
             merge(changes, mesh.steer(affected))
+        problems = self._review_problems(affected)
+        self._is_listed |= Node in observations.by_kind
+        changed_ways: dict[Key, Entry | None] = {}
+        if ways := self._ways:
+            changed_ways, changes = ways.apply(changes, affected, self._problems), {}
         # A `--route` gives way to a peer's endpoint, so it depends on the peers too.
         is_rerouted = routed_for != self._route_inputs() or bool(peers and self._config.routes)
         node_routes = self._reroute() if is_rerouted else self._unrouted.apply(changes)
         inputs = self._frame_inputs()
         if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
             self._frame = frame
-        problems = self._review_problems(affected)
         self._nodes = self._nodes.updated({name: self._node_plan(name) for name in affected})
 
         role = self._config.role
         return Desired(
             frame=self._frame,
-            translations=table.translations,
-            refused=table.refused.keys(),
+            translations=self._in_the_kernel(),
+            refused=(_NO_TRANSLATIONS if ways else table.refused).keys(),
             node_addresses=mesh.node_addresses.keys() if mesh else (),
             routing=self._routing,
             node_routes=self._unrouted.addresses.keys(),
@@ -72,7 +81,9 @@ class Planner:
             gateways=mesh.gateways if mesh else _NO_GATEWAYS,
             report=mesh.report if mesh else _NO_REPORT,
             sysctls=self._sysctls,
-            delta=Delta(changes, addresses, node_routes, peers, nodes.keys(), problems),
+            ways=ways.entries if ways else {},
+            outlook=ways.outlook(mesh, self._network, is_listed=self._is_listed) if ways else _NO_OUTLOOK,
+            delta=Delta(changes, addresses, node_routes, peers, nodes.keys(), problems, changed_ways),
             nodes=self._nodes,
             holders=table.holders,
             problems=self._problems,
@@ -84,6 +95,9 @@ class Planner:
             expects_gateways=bool(mesh and role.dials and not mesh.needs_agents),
             why_unreached=mesh.why_unreached if mesh else None,
         )
+
+    def _in_the_kernel(self) -> FrozenMap[Destination, Address]:
+        return _NO_TRANSLATIONS if self._ways else self._table.translations
 
     def _frame_inputs(
         self,
@@ -103,7 +117,7 @@ class Planner:
             return False
         peers = self._mesh.peers.values() if self._mesh else ()
         self._routing = routes.routing(self._config, network, api.endpoints, peers, has_gateway)
-        self._unrouted = routes.Unrouted(self._config, self._table.translations, network, self._routing)
+        self._unrouted = routes.Unrouted(self._config, self._in_the_kernel(), network, self._routing)
         return True
 
     def _review_problems(self, names: set[str]) -> dict[str, tuple[Problem, ...]]:

@@ -107,7 +107,7 @@ def routing(
     defaults = {route.network.version for route in local.defaults}
     unrouted = [
         net
-        for net, _ in remote
+        for net, _ in (() if config.has_socket else remote)
         if not (net.version in defaults or local.covers(net.network_address, net.prefixlen))
     ]
     routes = *guards, *into_tunnel(accepted + unrouted, local)

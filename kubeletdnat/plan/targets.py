@@ -53,7 +53,7 @@ def target_at(destination: Destination, desired: Desired, config: Config, is_rou
         return Target(destination, call)
     if kept_by := next((each for each in frame.exempt + config.kept_local if each.covers(destination)), None):
         return Target(destination, None, kept_by)
-    if config.role.dials and is_routed(destination.address):
+    if config.role.dials and not config.has_socket and is_routed(destination.address):
         return Target(destination, Call("", destination, destination.address, config.interface))
     return Target(destination, None)
 

@@ -15,7 +15,7 @@ from kubeletdnat.plan import mapping
 from kubeletdnat.plan.claims import Claim, Claims, Rank, rank
 from kubeletdnat.plan.disagreement import Disagreement
 from kubeletdnat.plan.frozen_map import FrozenMap
-from kubeletdnat.plan.mapping import NEEDED, UNUSED, Addressing
+from kubeletdnat.plan.mapping import NEEDED, STANDBY, UNUSED, Addressing
 from kubeletdnat.plan.pool import AccessPool
 from kubeletdnat.plan.problems import Problem, Reason
 
@@ -102,6 +102,7 @@ class TranslationTable:
             key: claim.value
             for key, claim in self.nodes[name].claims
             if claim.value and claim.rank.tier != UNUSED and self.translations.get(key) == claim.value
+            if claim.rank.tier == NEEDED or not is_refusal(claim.value)
         }
 
     def problems(self, name: str) -> tuple[Problem, ...]:
@@ -238,6 +239,10 @@ class TranslationTable:
             for target in (each for each in addressing.targets if each.version not in ways):
                 yield Destination(mapping.natural_access_address(target, config)), None, UNUSED
         yield from mapping.translations_for(entry.node.name, addressing, ways, config)
+        for address in addressing.addresses if config.has_socket else ():
+            # At any port. The socket dials afresh, so it can cross to the other family.
+            way = ways.get(address.version) or next(iter(ways.values()), REFUSED[address.version])
+            yield Destination(address), way, STANDBY
         if config.refuses and addressing.port is not None and len(ways) < len(config.families):
             for family in (each for each in config.families if each not in ways):
                 # Only there are the extra ports bounded.

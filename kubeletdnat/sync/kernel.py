@@ -169,5 +169,5 @@ class Kernel:
         return Outcome()
 
     def _switch_on(self, desired: Desired, scope: Scope) -> Outcome:
-        names = sysctls.switch_on(desired.sysctls)
+        names = sysctls.switch_on(desired.sysctls, self._netlink.forward_ipv4)
         return Outcome(Result.WROTE, {"turned_on": names}, is_repair=True) if names else Outcome()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -29,6 +29,7 @@ class Round:
         self._planner, self._kernel = Planner(config, kernel.public_key), kernel
         self._schedule, self._log = Schedule(kernel.steps), RoundLog()
         self._failures: dict[Step, str] = {}
+        self.on_plan: Callable[[Desired], None] = lambda _: None
         self.desired = self._planner.update(Observations())
         self.status = Status(kernel.choice.backend.name, kernel.choice.why)
         self.observe(Observations().set(kernel.tunnel.choice))  # as an earlier process has left it
@@ -39,6 +40,7 @@ class Round:
         before, self.desired = self.desired, self._planner.update(observations)
         delta = self.desired.delta
         self._kernel.note(self.desired)
+        self.on_plan(self.desired)
         self._log.planned(delta)
         if self.desired.frame is not before.frame:
             self._kernel.reframe(self.desired.frame)

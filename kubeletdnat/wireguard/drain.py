@@ -27,6 +27,9 @@ class Drain(NamedTuple):
         heirs = (each for each in members if isinstance(each, Gateway) and each.announcement.key != self.key)
         has_heir = any(not each.report.is_leaving for each in heirs)
         has_streams = any(self.key in each.report.drains for each in users)
-        if not is_announced or (users and not (has_heir or has_streams)):
+        if not is_announced:
             return waited >= min(self.timeout, timers.FUTILE_DRAIN)
+        if users and not (has_heir or has_streams):
+            patience = max(timers.FUTILE_DRAIN, self.timeout * timers.SHARE_FOR_AN_HEIR)
+            return waited >= min(self.timeout, patience)
         return waited >= (self.timeout if users else min(self.timeout, timers.SHORTEST_DRAIN))

@@ -22,6 +22,7 @@ from kubeletdnat.cluster.api.failures import ConflictError, decode_or
 from kubeletdnat.cluster.api.objects import Object
 from kubeletdnat.cluster.member import (
     ADDRESSES_ANNOTATION,
+    INSTALLS_ANNOTATION,
     KINDS,
     LANES_ANNOTATION,
     SETTINGS_ANNOTATION,
@@ -215,6 +216,7 @@ class OwnLease:
         notes[ADDRESSES_ANNOTATION] = ",".join(self._addresses(offset))
         notes[SETTINGS_ANNOTATION] = self._config.shared_settings
         notes[LANES_ANNOTATION] = "0,1" if self._config.role.relays and self._config.twins else ""
+        notes[INSTALLS_ANNOTATION] = "true" if self._config.gateway_image else ""
         return {
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",

@@ -43,6 +43,9 @@ class Pooled:
     def __init__(self, config: Config) -> None:
         self.due = math.inf
         self._config = config
+        # The egress socket dials a node's access address itself, on either lane.
+        twins = [twin for network, twin in config.twins if network in config.access_networks]
+        self._access = (*config.access_networks, *twins) if config.has_socket else ()
         self._watched: list[_Watched] = []
         self._looked_at = self._watch_ends = -math.inf
         self._rest = _FIRST_REST  # between two watches. An upload would never end them
@@ -110,5 +113,6 @@ class Pooled:
     def _may_be_pooled(self, stream: Stream, desired: Desired) -> bool:
         """With aggregator routing, webhooks are dialled in their pods, and some take the kubelet's port."""
         far, config = stream.far, self._config
-        is_at_a_node = far in desired.translations and far.port not in config.extra_ports
+        is_mapped = far in desired.translations or any(far.address in each for each in self._access)
+        is_at_a_node = is_mapped and far.port not in config.extra_ports
         return not (is_at_a_node or (far.port == config.default_port and not config.aggregator_routing))

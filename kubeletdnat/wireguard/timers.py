@@ -47,3 +47,5 @@ HOPEFUL = GONE + SLOW_PAUSE
 SHORTEST_DRAIN = 1.5
 # With nobody to take over, or with no way to tell the replicas.
 FUTILE_DRAIN = 5.0
+# Of --drain-timeout, for an evicted one's replacement. A disruption budget would bar the last node's drain.
+SHARE_FOR_AN_HEIR = 0.2

@@ -39,6 +39,8 @@ gateways:
   flags: {drain-timeout: 5m}
   nodeSelector: {}
   tolerations: []
+  # Reaches kubelets before the CNI works. Such gateways cannot reach ClusterIPs.
+  hostNetwork: false
 
 # An agent on each node, with or without the gateways.
 mesh:

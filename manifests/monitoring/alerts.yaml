@@ -40,6 +40,18 @@ spec:
             description: >-
               {{ $labels.namespace }}/{{ $labels.pod }}: The tunnel or its far end is down.
             runbook_url: docs/alerts.md#kubeletdnatpathdown
+        - alert: KubeletDNATSocketFailing
+          expr: >-
+            kubeletdnat_egress_up == 0
+            or sum without (target, result) (rate(kubeletdnat_egress_dials_total{result="too-many"}[2m])) > 0
+          for: 2m
+          labels:
+            severity: critical
+          annotations:
+            summary: The egress socket does not answer, or is full.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: Its API server's calls to the hosted cluster fail.
+            runbook_url: docs/alerts.md#kubeletdnatsocketfailing
         - alert: KubeletDNATNodesUnreachable
           expr: kubeletdnat_nodes_unreachable > 0
           for: 15m

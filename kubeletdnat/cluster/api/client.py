@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 class Client:
     """Thread-safe. Making one reads the configuration, but connects to nothing and runs no plugin."""
 
-    def __init__(self, kubeconfig: str | None, context: str | None, master: str | None) -> None:
-        self._source = Source(kubeconfig, context, master)
+    def __init__(
+        self, kubeconfig: str | None, context: str | None, master: str | None, server_name: str | None = None
+    ) -> None:
+        self._source, self._server_name = Source(kubeconfig, context, master), server_name
         self._config = self._load()
         self._failures = FailureLog("keeping the last good API configuration", server=self.server)
         self._plugins = PluginCache()
@@ -72,6 +74,7 @@ class Client:
 
     def _load(self) -> RestConfig:
         config = self._source.read()
+        config = replace(config, server_name=self._server_name or config.server_name)
         if config.server.scheme == "https":
             tls.context_for(config)  # a certificate that does not load is a broken configuration
         return config

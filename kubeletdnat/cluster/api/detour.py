@@ -54,7 +54,9 @@ class Detour:
         config = replace(config, connect_timeout=_CONNECT_TIMEOUT)
         if not self._is_taken:
             return config
-        return replace(config, server=self._server, server_name=config.server.hostname or "")
+        return replace(
+            config, server=self._server, server_name=config.server_name or config.server.hostname or ""
+        )
 
     def note_failure(self, config: RestConfig) -> None:
         self._is_taken = config.server != self._server

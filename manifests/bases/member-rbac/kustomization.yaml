@@ -4,4 +4,5 @@ kind: Kustomization
 resources:
   # Members announce themselves in these policies, and may change them. Never bind them.
   - boards.yaml
+  - admission.yaml
   - rbac.yaml

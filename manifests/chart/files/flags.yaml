@@ -9,11 +9,14 @@ cluster-cidr: &cidrs {list: true, check: cidr, is: a CIDR}
 context: {}
 default-kubelet-port: &port {range: [1, 65535]}
 drain-timeout: &duration {words: ["0"], check: duration, is: a duration of up to a year}
+egress-socket: {}
 endpoint: {check: endpoint, is: "auto, or a HOST[:PORT] that another host can reach"}
 events: *switch
 exclude-cidr: *cidrs
 extra-port: {list: true, range: [1, 65535]}
+gateway-pod: {}
 host-bits: {range: [0, 32]}
+install-gateways: {}
 keep-local: {list: true, check: exemption, is: "a CIDR, ADDRESS:PORT or :PORT"}
 key-file: {}
 kubeconfig: {}
@@ -50,6 +53,7 @@ seal: *switch
 selector: {check: selector, is: a label selector}
 target-address-types: {list: true, words: [InternalIP, ExternalIP]}
 timeout: *duration
+tls-server-name: {}
 tunnel-endpoint: {list: true, check: destination, is: "an ADDRESS[:PORT]"}
 vpn-interface: {check: interface, is: a name for an interface}
 watch-timeout: *period

@@ -18,6 +18,9 @@ kubeletdnat-member:
   # It announces itself in a Lease, and deletes those of dead replicas and gateways.
   Role:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
+    # It parts gateways that share a node, and lets one tolerate taints. A policy narrows the patch to that.
+    - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+    - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 kubeletdnat-service-checks:
   ClusterRole:
     # What names a Service

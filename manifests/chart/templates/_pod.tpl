@@ -75,8 +75,25 @@ securityContext:
   readOnlyRootFilesystem: true
 {{- end }}
 
+{{/* Takes a pod's root and kind. In IPv4 a gateway needs no help. */}}
+{{- define "kubeletdnat.forwardingForIPv6" -}}
+{{- $flags := include "kubeletdnat.flags" . | fromJson }}
+{{- $networks := list }}
+{{- range list "node-access-network" "route" "remote-network" "cluster-cidr" }}
+  {{- $variable := print "KUBELETDNAT_" (upper . | replace "-" "_") }}
+  {{- $networks = concat $networks (list (get $flags .) (get ($.root.Values.env | default dict) $variable)) }}
+{{- end }}
+{{- if contains ":" (join "," $networks) -}}
+initContainers:
+  - name: forwarding
+    {{- include "kubeletdnat.image" .root | nindent 4 }}
+    {{- include "kubeletdnat.forwarding" . | nindent 4 }}
+    env: {{- include "kubeletdnat.env" . | trim | nindent 6 }}
+{{- end }}
+{{- end }}
+
 {{- define "kubeletdnat.openvpn" -}}
-command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0]
+command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0, --tmp-dir, /dev/shm]
 resources:
   requests:
     cpu: 10m
@@ -102,13 +119,13 @@ hostNetwork: true
 {{- end }}
 
 {{- define "kubeletdnat.volumeTable" -}}
-# For wireguard-go's socket and the lock of iptables-legacy.
+# For wireguard-go's socket and the lock of iptables-legacy. Without it, the image keeps those in /dev/shm.
 kubeletdnat-run: {mount: {mountPath: /run}, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
 kubeletdnat-kubeconfig:
   mount: {mountPath: /etc/kubeletdnat, readOnly: true}
   source: {secret: {secretName: kubeletdnat-kubeconfig}}
 vpn-client: {mount: {mountPath: /etc/vpn, readOnly: true}, source: {secret: {secretName: vpn-client}}}
-vpn-tmp: {mount: {mountPath: /tmp}, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
+kubeletdnat-egress: {mount: {mountPath: /run/kubeletdnat}, source: {emptyDir: {medium: Memory, sizeLimit: 1Mi}}}
 tun: {mount: {mountPath: /dev/net/tun}, source: {hostPath: {path: /dev/net/tun, type: CharDevice}}}
 key: {mount: {mountPath: /var/lib/kubeletdnat}, source: {hostPath: {path: /var/lib/kubeletdnat, type: DirectoryOrCreate}}}
 {{- end }}

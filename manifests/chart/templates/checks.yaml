@@ -8,6 +8,9 @@
 {{- if and .Values.mesh.clusterCIDRs (not .Values.mesh.enabled) }}
   {{- fail "mesh.clusterCIDRs needs mesh.enabled." }}
 {{- end }}
+{{- if and .Values.gateways.enabled .Values.gateways.hostNetwork .Values.mesh.enabled }}
+  {{- fail "gateways.hostNetwork cannot go with mesh.enabled: a host has room for one of our pods." }}
+{{- end }}
 {{- $ours := dict "node-access-network" "nodeAccessNetworks" "remote-network" "remoteNetworks" "cluster-cidr" "mesh.clusterCIDRs" }}
 {{- $known := .Files.Get "files/flags.yaml" | fromYaml }}
 {{- range list .Values.flags .Values.gateways.flags .Values.mesh.flags .Values.vpn.flags }}
@@ -18,6 +21,8 @@
     {{- fail (printf "Set %s, and not flags.%s." (get $ours $flag) $flag) }}
   {{- else if eq $flag "events" }}
     {{- fail "The sidecar records the Events. Set controlPlane.events, and not flags.events." }}
+  {{- else if has $flag (list "egress-socket" "install-gateways" "gateway-pod") }}
+    {{- fail (printf "flags.%s is for the control plane's sidecar." $flag) }}
   {{- else if has $flag (list "role" "wireguard" "member-namespace" "metrics-address" "node-name" "key-file" "nodes") }}
     {{- fail (printf "The chart decides flags.%s." $flag) }}
   {{- end }}

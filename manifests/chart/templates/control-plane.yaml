@@ -8,6 +8,10 @@
 {{- include "kubeletdnat.roles" (merge (dict "name" (print "kubeletdnat-" $role)) $holders) }}
 {{- end }}
 {{- end }}
+{{- if $roles.member }}
+---
+{{ .Files.Get "files/member-admission.yaml" }}
+{{- end }}
 {{- if .Values.controlPlane.token }}
 ---
 apiVersion: v1

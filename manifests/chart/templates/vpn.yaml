@@ -26,15 +26,12 @@ spec:
         kubeletdnat.io/run: "true"
       annotations:
         kubectl.kubernetes.io/default-container: kubeletdnat
+        cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-cluster-critical
       {{- include "kubeletdnat.placement" (merge (dict "root" .) .Values.vpn) | nindent 6 }}
-      initContainers:
-        - name: forwarding
-          {{- include "kubeletdnat.image" . | nindent 10 }}
-          {{- include "kubeletdnat.forwarding" . | nindent 10 }}
-          env: {{- include "kubeletdnat.env" $pod | trim | nindent 12 }}
+      {{- include "kubeletdnat.forwardingForIPv6" $pod | nindent 6 }}
       containers:
         - name: kubeletdnat
           {{- include "kubeletdnat.image" . | nindent 10 }}
@@ -44,12 +41,11 @@ spec:
           ports:
             - name: dnat-metrics
               containerPort: 8090
-          {{- include "kubeletdnat.mounts" (list "kubeletdnat-run") | nindent 10 }}
         - name: vpn
           {{- include "kubeletdnat.image" . | nindent 10 }}
           {{- include "kubeletdnat.openvpn" . | nindent 10 }}
-          {{- include "kubeletdnat.mounts" (list "tun" "vpn-tmp" "vpn-client") | nindent 10 }}
-      {{- include "kubeletdnat.volumes" (list "kubeletdnat-run" "tun" "vpn-tmp") | nindent 6 }}
+          {{- include "kubeletdnat.mounts" (list "tun" "vpn-client") | nindent 10 }}
+      {{- include "kubeletdnat.volumes" (list "tun") | nindent 6 }}
         - name: vpn-client
           secret:
             secretName: {{ .Values.vpn.secretName | quote }}

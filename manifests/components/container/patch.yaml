@@ -45,11 +45,3 @@ spec:
             httpGet: {path: /healthz, port: dnat-metrics}
             periodSeconds: 20
             timeoutSeconds: 5
-          volumeMounts:
-            - name: kubeletdnat-run
-              mountPath: /run
-      volumes:
-        - name: kubeletdnat-run
-          emptyDir:
-            medium: Memory
-            sizeLimit: 1Mi

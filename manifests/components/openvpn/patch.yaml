@@ -9,7 +9,7 @@ spec:
       containers:
         - name: vpn
           image: openvpn
-          command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0]
+          command: [openvpn, --cd, /etc/vpn, --config, client.conf, --dev, tun0, --tmp-dir, /dev/shm]
           resources:
             requests:
               cpu: 10m
@@ -30,8 +30,6 @@ spec:
             - name: vpn-client
               mountPath: /etc/vpn
               readOnly: true
-            - name: vpn-tmp
-              mountPath: /tmp
       volumes:
         - name: tun
           hostPath:
@@ -40,7 +38,3 @@ spec:
         - name: vpn-client
           secret:
             secretName: vpn-client
-        - name: vpn-tmp
-          emptyDir:
-            medium: Memory
-            sizeLimit: 1Mi

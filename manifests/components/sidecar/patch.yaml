@@ -19,7 +19,13 @@ spec:
             - name: kubeletdnat-kubeconfig
               mountPath: /etc/kubeletdnat
               readOnly: true
+            - name: kubeletdnat-run
+              mountPath: /run
       volumes:
         - name: kubeletdnat-kubeconfig
           secret:
             secretName: kubeletdnat-kubeconfig
+        - name: kubeletdnat-run
+          emptyDir:
+            medium: Memory
+            sizeLimit: 1Mi

@@ -23,6 +23,10 @@ spec:
           'kubeletdnat.io/gateway' in lease.metadata.labels && !('kubeletdnat.io/member' in lease.metadata.labels))
       message: a gateway may write only Leases with the label kubeletdnat.io/gateway and without kubeletdnat.io/member
       reason: Forbidden
+    # In kube-system, it could otherwise take a leader election's Lease before its owner does.
+    - expression: "(object == null ? oldObject : object).metadata.name.startsWith('kubeletdnat-')"
+      message: a gateway may write only Leases whose names begin with kubeletdnat-
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

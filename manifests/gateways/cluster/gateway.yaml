@@ -19,12 +19,19 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: kubeletdnat-wireguard-gateway
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'true'
     spec:
       serviceAccountName: kubeletdnat-wireguard-gateway
       priorityClassName: system-cluster-critical
       terminationGracePeriodSeconds: 310
       nodeSelector:
         kubernetes.io/os: linux
+      tolerations:
+      - key: CriticalAddonsOnly
+        operator: Exists
+      - key: node.cloudprovider.kubernetes.io/uninitialized
+        operator: Exists
       topologySpreadConstraints:
       - topologyKey: kubernetes.io/hostname
         maxSkew: 1
@@ -43,14 +50,3 @@ spec:
         ports:
         - name: dnat-metrics
           containerPort: 8090
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: kubeletdnat-wireguard-gateway
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: kubeletdnat-wireguard-gateway

@@ -11,7 +11,8 @@ resources:
 components:
   - ../../components/control-plane-account
   - ../../components/container
-  - ../../components/forwarding
+  # For IPv6:
+  # - ../../components/forwarding
   - ../../components/kernel-wireguard
   # Where the kernel has no WireGuard:
   # - ../../components/wireguard-go

@@ -1,19 +1,15 @@
 {{- $env := `
-# Edit: apiPort, which k0s dials at the pod's own address. Then kine's MySQL, PostgreSQL and NATS.
-- {name: KUBELETDNAT_KEEP_LOCAL, value: ":30443,:3306,:5432,:4222,:6222"}
-# Edit: apiPort.
-- {name: KUBELETDNAT_MASTER, value: "https://127.0.0.1:30443"}
 # k0smotron's spec.monitoring takes 8090.
 - {name: KUBELETDNAT_METRICS_ADDRESS, value: ":8091"}
 ` -}}
-# A k0smotron control plane with kubeletdnat in place of Konnectivity. Follow docs/platforms.md: the Secret
-# kubeletdnat-kubeconfig must exist first.
-{{ include "recipe.service" (list "app: k0smotron" "cluster: hosted # Edit: the Cluster's name") }}
+# A k0smotron control plane with kubeletdnat in place of Konnectivity.
+{{ include "recipe.howToUse" . }}
+{{ include "recipe.tenantsService" (list "app: k0smotron" "cluster: my-tenant") }}
 ---
 apiVersion: k0smotron.io/v1beta2
 kind: Cluster
 metadata:
-  name: hosted
+  name: my-tenant
   annotations:
     # Raise this with each change of the flags or the patch. Neither replaces the pods by itself.
     revision: "1"
@@ -26,29 +22,31 @@ spec:
     apiPort: 30443
   controlPlaneFlags:
     - --disable-components=konnectivity-server
+  k0sConfig:
+    apiVersion: k0s.k0sproject.io/v1beta1
+    kind: ClusterConfig
+    spec:
+      api:
+        extraArgs:
+          egress-selector-config-file: {{ include "recipe.selector" . }}
   patches:
     - target: {kind: StatefulSet, component: control-plane}
       patch:
-        # A strategic patch would put the sidecar first, where k0smotron looks for k0s.
         type: json
         content: |
           - op: add
             path: /spec/template/metadata/labels/kubeletdnat.io~1run
             value: "true"
           - op: add
-            path: /spec/template/spec/containers/-
-            value:
-              {{- include "recipe.sidecar" (dict "root" . "port" 8091 "env" $env) | nindent 14 }}
-          # Without this, the API server's first calls to a webhook would enter the seed.
+            path: /spec/template/spec/containers/0/volumeMounts/-
+            value: {{ include "recipe.mount" . }}
           - op: add
             path: /spec/template/spec/initContainers/-
             value:
-              {{- include "recipe.prepare" . | nindent 14 }}
+              {{- include "recipe.container" (dict "root" . "port" 8091 "apiPort" 30443 "env" $env) | nindent 14 }}
+          {{- range include "recipe.volumes" (dict "secret" "my-tenant-kubeconfig" "key" "value" "comesLate" true) | fromYamlArray }}
           - op: add
             path: /spec/template/spec/volumes/-
             value:
-              {{- include "kubeletdnat.volume" "kubeletdnat-kubeconfig" | nindent 14 }}
-          - op: add
-            path: /spec/template/spec/volumes/-
-            value:
-              {{- include "kubeletdnat.volume" "kubeletdnat-run" | nindent 14 }}
+              {{- toYaml . | nindent 14 }}
+          {{- end }}

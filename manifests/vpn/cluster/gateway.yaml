@@ -19,6 +19,7 @@ spec:
         app.kubernetes.io/name: kubeletdnat-gateway
       annotations:
         kubectl.kubernetes.io/default-container: kubeletdnat
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'true'
     spec:
       serviceAccountName: kubeletdnat-gateway
       priorityClassName: system-cluster-critical

@@ -9,7 +9,8 @@ resources:
 components:
   - ../../components/openvpn
   - ../../components/container
-  - ../../components/forwarding
+  # For IPv6:
+  # - ../../components/forwarding
 namespace: kubeletdnat
 
 # Values

@@ -15,5 +15,3 @@ spec:
             - configMapRef:
                 name: kubeletdnat
           {{- include "kubeletdnat.container" . | nindent 10 }}
-          {{- include "kubeletdnat.mounts" (list "kubeletdnat-run") | nindent 10 }}
-      {{- include "kubeletdnat.volumes" (list "kubeletdnat-run") | nindent 6 }}

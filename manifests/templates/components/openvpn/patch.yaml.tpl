@@ -9,5 +9,5 @@ spec:
         - name: vpn
           image: openvpn
           {{- include "kubeletdnat.openvpn" . | nindent 10 }}
-          {{- include "kubeletdnat.mounts" (list "tun" "vpn-client" "vpn-tmp") | nindent 10 }}
-      {{- include "kubeletdnat.volumes" (list "tun" "vpn-client" "vpn-tmp") | nindent 6 }}
+          {{- include "kubeletdnat.mounts" (list "tun" "vpn-client") | nindent 10 }}
+      {{- include "kubeletdnat.volumes" (list "tun" "vpn-client") | nindent 6 }}

@@ -11,5 +11,5 @@ spec:
           env:
             {{- include "kubeletdnat.readyTimeout" . | nindent 12 }}
             - {name: KUBELETDNAT_SEAL, value: "true"}
-          {{- include "kubeletdnat.mounts" (list "kubeletdnat-kubeconfig") | nindent 10 }}
-      {{- include "kubeletdnat.volumes" (list "kubeletdnat-kubeconfig") | nindent 6 }}
+          {{- include "kubeletdnat.mounts" (list "kubeletdnat-kubeconfig" "kubeletdnat-run") | nindent 10 }}
+      {{- include "kubeletdnat.volumes" (list "kubeletdnat-kubeconfig" "kubeletdnat-run") | nindent 6 }}

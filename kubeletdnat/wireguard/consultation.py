@@ -1,6 +1,7 @@
 """A gateway's own diagnosis, served through the tunnel. `kubectl exec` would need the path that is broken.
 
 A replica sends one line, which is doctor's target or empty. The answer is the output of `doctor -o json`.
+Or it sends a question mark and a Node's name, and gets the addresses that the gateway's DNS has for that.
 """
 
 import logging
@@ -13,11 +14,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from chains.addresses import SOCKET_FAMILY, Address
+from kubeletdnat.cluster.api.resolver import addresses_of
 
 PORT = 7838  # of TCP, whatever WireGuard's own is
 # A node's name, or an address and port.
-_REQUEST = re.compile(rb"([a-z0-9\[][-.:a-z0-9\]]{0,252})?\n")
-_LONGEST_REQUEST, _LONGEST_ANSWER = 254, 1 << 16
+_REQUEST = re.compile(rb"(\??[a-z0-9\[][-.:a-z0-9\]]{0,252})?\n")
+_LONGEST_REQUEST, _LONGEST_ANSWER = 255, 1 << 16
 _PATIENCE, _TIME_TO_DIAGNOSE = 3.0, 25.0
 _INTERFACE_PERIOD = 2.0
 
@@ -49,6 +51,11 @@ def ask(interface: str, gateway: Address, target: str) -> bytes:
         return _read(connection, _LONGEST_ANSWER, _TIME_TO_DIAGNOSE + _PATIENCE)
 
 
+def look_up(interface: str, gateway: Address, name: str) -> list[str]:
+    """Raises OSError."""
+    return ask(interface, gateway, f"?{name.lower()}").decode("latin-1").split()
+
+
 def _number_of(interface: str) -> int | None:
     try:
         return socket.if_nametoindex(interface)
@@ -72,6 +79,9 @@ def _answer(caller: socket.socket, flags: Sequence[str]) -> None:
     if not (request := _REQUEST.fullmatch(_read(caller, _LONGEST_REQUEST, _PATIENCE))):
         return
     target = [request[1].decode()] if request[1] else []
+    if target and target[0].startswith("?"):
+        caller.sendall(" ".join(map(str, addresses_of(target[0][1:]))).encode())
+        return
     log.info("a replica asks for our diagnosis", extra={"fields": {"target": "".join(target) or "all"}})
     # -P keeps the working directory out of the import path.
     command = [sys.executable, "-P", "-m", "kubeletdnat", "doctor", *target, *flags, "--output=json"]

@@ -1,0 +1,2 @@
+images:
+  - path: spec/template/metadata/annotations/kubeletdnat.io\/image
