@@ -61,7 +61,7 @@ def main() -> None:
 
     results = Results()
     if "data" in options.only:
-        data_path.measure(results, options.konnectivity)
+        data_path.measure(results, options.konnectivity, options.nodes)
     run(results, set(options.only) - {"data"}, options.nodes, options.samples)
     if vars(options) | {"konnectivity": None} == vars(parser.parse_args([])):
         results.publish()

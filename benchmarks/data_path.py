@@ -10,15 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import calls
 from benchmarks.meters import peak_mebibytes
 from benchmarks.results import Results, ms
-from benchmarks.ways import LARGE, PORT, Way, Ways
+from benchmarks.ways import LARGE, PLAIN, PORT, RIVAL, RULES, SOCKET, Way, Ways
 from tests.lab import ApiServer, Lab, eventually, manifests
 
-PLAIN, OURS, RIVAL = "No tunnel", "WireGuard gateways, on wireguard-go", "Konnectivity"
+OURS = RULES, SOCKET
+_VPN = "Our OpenVPN server, on TCP"
 _PROXY = f"/api/v1/nodes/http:worker:{PORT}/proxy"
 _ROUNDS, _REQUESTS, _AT_ONCE = 7, 50, 10
-_PATIENCE, _ALONE_SECONDS, _TOGETHER_SECONDS = 10, 1.5, 20
+_PATIENCE, _ALONE_SECONDS, _TOGETHER_SECONDS = 10, 1.5, 3
 _MOST_MEBIBYTES = 128
 _FILLING_SECONDS = 2  # for every buffer between the node and a reader that has stopped
 
@@ -33,22 +35,28 @@ class _Stall(NamedTuple):
     slowest: float  # a stall may hold up only the first
 
 
-def measure(results: Results, konnectivity: Path | None) -> None:
+def measure(results: Results, konnectivity: Path | None, nodes: int) -> None:
     with Lab() as lab:
         made = Ways(lab)
-        ways = {PLAIN: made.no_tunnel(), OURS: made.wireguard(), "Our OpenVPN server, on TCP": made.openvpn()}
+        ways = {
+            PLAIN: made.no_tunnel(),
+            **dict(zip(OURS, made.wireguard(), strict=True)),
+            _VPN: made.openvpn(),
+        }
         ways |= {RIVAL: made.konnectivity(konnectivity)} if konnectivity else {}
         for way in ways.values():
             eventually(lambda api=way.api: _is_open(api), 60)
         idle = {name: _peak(way.near) for name, way in ways.items()}
         small = _in_turns(ways, lambda api: statistics.median(_small(api)))
         speed = _in_turns(ways, partial(_downloads, 1, _ALONE_SECONDS))
-        together = {name: _downloads(_AT_ONCE, _TOGETHER_SECONDS, way.api) for name, way in ways.items()}
+        together = _in_turns(ways, partial(_downloads, _AT_ONCE, _TOGETHER_SECONDS))
         stalled = {name: _beside_a_stalled_download(way.api) for name, way in ways.items()}
         peaks = {name: (_peak(way.near), _peak(way.far)) for name, way in ways.items()}
-    _report_speed(results, small, speed, together)
-    _report_stall(results, stalled)
-    _report_memory(results, idle, peaks)
+        _report_speed(results, small, speed, together)
+        _report_stall(results, stalled)
+        _report_memory(results, idle, peaks)
+        ways.pop(_VPN).api.stop()  # it has no remote network
+        calls.measure(results, made, ways, nodes)
 
 
 def _report_speed(results: Results, small: _Figures, speed: _Figures, together: _Figures) -> None:
@@ -62,15 +70,15 @@ def _report_speed(results: Results, small: _Figures, speed: _Figures, together: 
     results.table("The data path, through the API server", *headings)
     for name in small:
         share = speed[name] / speed[PLAIN]
-        of_plain = results.goal(f"{share:.2f}", "0.5", name != OURS or share >= 0.5)
+        of_plain = results.goal(f"{share:.2f}", "0.5", name != RULES or share >= 0.5)
         results.row(name, ms(small[name]), _speed(speed[name]), _speed(together[name]), of_plain)
-    if RIVAL in small:
-        gains = small[RIVAL] / small[OURS], speed[OURS] / speed[RIVAL], together[OURS] / together[RIVAL]
+    for name in OURS if RIVAL in small else ():
+        gains = small[RIVAL] / small[name], speed[name] / speed[RIVAL], together[name] / together[RIVAL]
         cells = (
             results.goal(f"{gain:.2f}", f"{least}", gain >= least)
             for gain, least in zip(gains, (1, 2, 2), strict=True)
         )
-        results.row("Ours, in times as fast as Konnectivity", *cells, "")
+        results.row(f"{name.partition(',')[0]}, in times as fast as Konnectivity", *cells, "")
     results.headline("A download", _versus(speed, _speed))
     results.headline(f"{_AT_ONCE} downloads at once", _versus(together, _speed))
 
@@ -79,7 +87,7 @@ def _report_stall(results: Results, stalled: dict[str, _Stall]) -> None:
     headings = "Median", "In times one just before", f"Slowest of {_REQUESTS}"
     results.table("A small request beside a stalled download", "Way", *headings)
     for name, (before, median, slowest) in stalled.items():
-        times = results.goal(f"{median / before:,.2f}", "1.25", name != OURS or median <= 1.25 * before)
+        times = results.goal(f"{median / before:,.2f}", "1.25", name not in OURS or median <= 1.25 * before)
         results.row(name, _wait(median), times, _wait(slowest))
     worst = {name: each.slowest for name, each in stalled.items()}
     results.headline("The slowest small request beside a stalled download", _versus(worst, _wait))
@@ -94,9 +102,11 @@ def _report_memory(results: Results, idle: _Figures, peaks: dict[str, tuple[floa
                 name,
                 f"{idle[name]:.0f} MiB",
                 results.goal(
-                    f"{near:.0f} MiB", f"{_MOST_MEBIBYTES}", name != OURS or near <= _MOST_MEBIBYTES
+                    f"{near:.0f} MiB", f"{_MOST_MEBIBYTES}", name not in OURS or near <= _MOST_MEBIBYTES
                 ),
-                results.goal(f"{far:.0f} MiB", "the shipped limit", name != OURS or far < _memory_limit()),
+                results.goal(
+                    f"{far:.0f} MiB", "the shipped limit", name not in OURS or far < _memory_limit()
+                ),
             )
 
 
@@ -109,7 +119,7 @@ def _wait(seconds: float) -> str:
 
 
 def _versus(figures: _Figures, spell: Callable[[float], str]) -> str:
-    return spell(figures[OURS]) + (f" (Konnectivity: {spell(figures[RIVAL])})" if RIVAL in figures else "")
+    return spell(figures[SOCKET]) + (f" (Konnectivity: {spell(figures[RIVAL])})" if RIVAL in figures else "")
 
 
 def _in_turns(ways: dict[str, Way], figure: Callable[[ApiServer], float]) -> dict[str, float]:

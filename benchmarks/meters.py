@@ -45,6 +45,21 @@ def start_sidecar(pod: Host, *flags: object) -> tuple[Sidecar, float]:
     return sidecar, wait_for_log(sidecar.process, '"msg": "ready"') - began
 
 
+def resident_mebibytes(pid: int) -> float:
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def family(pid: int) -> tuple[int, ...]:
+    """A sidecar with its wireguard-go and its relay, and none of its passing tools."""
+    children = [
+        int(each)
+        for path in Path(f"/proc/{pid}/task").glob("*/children")
+        for each in path.read_text().split()
+    ]
+    commands = {child: Path(f"/proc/{child}/cmdline").read_text() for child in children}
+    return pid, *(child for child in children if re.search("wireguard-go|egress.relay", commands[child]))
+
+
 def has_children(pid: int) -> bool:
     return any(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
 

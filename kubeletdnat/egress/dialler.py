@@ -69,7 +69,10 @@ class Dialler:
             way, gateway = course = self._course(call)
             call.kind = way.kind
             if way.needs_look_up and gateway:
-                call.host = await self._look_up(call.host, gateway)
+                try:
+                    call.host = await self._look_up(call.host, gateway)
+                except OSError:  # it is starting, busy or gone
+                    return None
             elif way.needs_look_up and self._outlook.is_listed and not self._outlook.trouble:
                 raise RefusalError(
                     Result.UNMAPPED, "that Node lists no address, and no gateway can look it up"
@@ -123,10 +126,7 @@ class Dialler:
 
     async def _look_up(self, name: str, gateway: Address) -> str:
         """The answer is the tenant's, and is mapped like any address that the API server names."""
-        try:
-            answer = await asyncio.to_thread(consultation.look_up, self._interface, gateway, name)
-        except OSError:
-            answer = []
+        answer = await asyncio.to_thread(consultation.look_up, self._interface, gateway, name)
         found = [each for each in answer if parse_address(each)]
         if not found:
             raise RefusalError(

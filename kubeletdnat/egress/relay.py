@@ -25,6 +25,18 @@ _SECONDS_TO_ASK = 2.0
 _SOCKET_BYTES = 1 << 20  # the kernel's limit may make it less
 
 
+def empty_tally() -> Tally:
+    return Tally(
+        calls=0,
+        retries=0,
+        streams=0,
+        results={kind: dict.fromkeys(Result, 0) for kind in Kind},
+        buckets={kind: [0] * (len(protocol.BUCKETS) + 1) for kind in Kind},
+        seconds=dict.fromkeys(Kind, 0.0),
+        last_refusal="",
+    )
+
+
 class Relay:
     def __init__(self, listener: socket.socket, dialler: Dialler) -> None:
         self._listener, self._dialler, self._loop = listener, dialler, asyncio.get_running_loop()
@@ -35,15 +47,7 @@ class Relay:
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
         # Each has two sockets, and a pipe while its reader has stopped.
         self._most_calls = min(MOST_CALLS, (descriptors - 2 * _MOST_UNREAD) // 4)
-        self._tally = Tally(
-            calls=0,
-            retries=0,
-            streams=0,
-            results={kind: dict.fromkeys(Result, 0) for kind in Kind},
-            buckets={kind: [0] * (len(protocol.BUCKETS) + 1) for kind in Kind},
-            seconds=dict.fromkeys(Kind, 0.0),
-            last_refusal="",
-        )
+        self._tally = empty_tally()
         listener.setblocking(False)
         self._loop.add_reader(listener.fileno(), self._accept)
 

@@ -53,7 +53,7 @@ def comparable(objects):
             container["image"] = container["image"].replace("openvpn", "kubeletdnat")
             container.pop("imagePullPolicy", None)
         pod = thing["spec"]["template"]["spec"]
-        pod["volumes"] = by_name(pod["volumes"])
+        pod["volumes"] = by_name(pod.get("volumes", []))
     for thing in of_kind(objects, "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
         thing["metadata"].pop("namespace", None)  # kustomize does not know that these have none
         for rule in thing["spec"].get("validations", []):
@@ -74,14 +74,14 @@ def comparable(objects):
             "controlPlane.serviceChecks=false,controlPlane.events=true,flags.on-clash=reassign",
             "gateways/cluster",
             REMOTE | {"KUBELETDNAT_ON_CLASH": "reassign"},
-            ["wireguard-go", "iptables-legacy", "events"],
+            ["forwarding", "wireguard-go", "iptables-legacy", "events"],
         ),
         (MESH, "mesh/cluster", {}, []),
         (
             f"{NO_GATEWAYS},vpn.enabled=true,remoteNetworks={{10.96.0.0/12,fd00:96::/108}}",
             "vpn/cluster",
             REMOTE,
-            [],
+            ["forwarding"],
         ),
     ],
     ids=["no values", "gateways", "mesh", "vpn"],
@@ -218,6 +218,8 @@ def test_a_key_whose_entries_are_commented_out_is_empty(tmp_path, key):
         (f"--set={MESH},remoteNetworks={{172.25.8.0/24}}", "Take it out of remoteNetworks"),
         ("--set=flags.remote-network=10.96.0.0/12", "Set remoteNetworks"),
         ("--set=flags.role=node", "The chart decides flags.role"),
+        ("--set=flags.egress-socket=/run/a", "is for the control plane's sidecar"),
+        ("--set=gateways.hostNetwork=true,mesh.enabled=true", "cannot go with mesh.enabled"),
         ("--set=gateways.enabled=false", "Set at least one"),
         ("--set=mesh.clusterCIDRs={10.244.0.0/16}", "needs mesh.enabled"),
         ("--namespace=kube-system", "a namespace of its own"),

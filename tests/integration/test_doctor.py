@@ -387,7 +387,7 @@ GATEWAY_FAULTS = {
     "masquerade": ("iptables-nft", f"{NAT} -F POSTROUTING", "-hide", REPAIR),
     "filters": ("nftables", "nft flush chain inet kubeletdnat relay", "clamp TCP to MTU 1280", REPAIR),
     "foreign-rules": ("nftables", "iptables-nft -P FORWARD DROP", "-P FORWARD DROP", "Add a rule"),
-    "forwarding": ("nftables", "echo 0 > /proc/sys/net/ipv4/ip_forward", "ip_forward is 0", "ip_forward=1"),
+    "forwarding": ("nftables", "echo 0 > /proc/sys/net/ipv4/ip_forward", "ip_forward is 0", "turns it on"),
     "routes": ("nftables", "ip route add 10.1.0.0/16 dev tun0", "back into the tunnel", "VPN pushes"),
 }
 

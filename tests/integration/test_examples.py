@@ -17,54 +17,44 @@ from tests.lab.manifests import build, of_kind
 from tests.lab.programs import CHECKOUT, find
 
 EXAMPLES = CHECKOUT / "examples"
-SEED_API = "10.96.0.1"
-# What each platform's pod dials in the seed, at addresses that the hosted cluster has too.
-SEED_DESTINATIONS = {
-    "kamaji": [(None, 5432)],
-    "k0smotron": [(None, 30443), (None, 6222)],
-    "vcluster": [(f"{SEED_API}/32", None), (None, 2380)],
-}
+TENANT = "my-tenant"
 
 
 @dataclass
 class Recipe:
-    name: str
     # The pod's own, from the platform, and those that the recipe adds.
     labels: dict
     container: dict
-    init_container: dict
     volumes: list
+    api_flags: list
+    api_mounts: list
     service: dict
 
     @property
     def environment(self):
-        """As the kubelet expands it."""
-        return {
-            entry["name"]: entry["value"].replace("$(KUBERNETES_SERVICE_HOST)", SEED_API)
-            for entry in self.container["env"]
-        }
+        return {entry["name"]: entry["value"] for entry in self.container["env"]}
 
 
 def kamaji(service, plane):
-    deployment = plane["spec"]["controlPlane"]["deployment"]
-    labels = {"kamaji.clastix.io/name": plane["metadata"]["name"]}
-    labels |= deployment["podAdditionalMetadata"]["labels"]
-    (container,) = deployment["additionalContainers"]
-    return (
-        labels,
-        container,
-        *deployment["additionalInitContainers"],
-        deployment["additionalVolumes"],
-        service,
-    )
+    pods = plane["spec"]["controlPlane"]["deployment"]
+    labels = {"kamaji.clastix.io/name": TENANT} | pods["podAdditionalMetadata"]["labels"]
+    api = pods["extraArgs"]["apiServer"], pods["additionalVolumeMounts"]["apiServer"]
+    return Recipe(labels, *pods["additionalInitContainers"], pods["additionalVolumes"], *api, service)
+
+
+def kamaji_cluster_api(service, plane):
+    pods, server = plane["spec"]["deployment"], plane["spec"]["apiServer"]
+    labels = {"kamaji.clastix.io/name": TENANT} | pods["podAdditionalMetadata"]["labels"]
+    api = server["extraArgs"], server["extraVolumeMounts"]
+    return Recipe(labels, *pods["extraInitContainers"], pods["extraVolumes"], *api, service)
 
 
 def k0smotron(service, cluster):
     (patch,) = (entry["patch"] for entry in cluster["spec"]["patches"])
     template = {
-        "metadata": {"labels": {"app": "k0smotron", "cluster": cluster["metadata"]["name"]}},
+        "metadata": {"labels": {"app": "k0smotron", "cluster": TENANT}},
         "spec": {
-            "containers": [{"name": "controller"}],
+            "containers": [{"name": "controller", "volumeMounts": []}],
             "initContainers": [{"name": "certs-init"}],
             "volumes": [],
         },
@@ -74,30 +64,37 @@ def k0smotron(service, cluster):
     command += ["--type", patch["type"], "--patch", patch["content"]]
     patched = subprocess.check_output(command, input=json.dumps(bare), text=True, timeout=60)
     template = json.loads(patched)["spec"]["template"]
-    # k0smotron looks for k0s in the first container.
-    _, container = template["spec"]["containers"]
-    _, init_container = template["spec"]["initContainers"]
-    return template["metadata"]["labels"], container, init_container, template["spec"]["volumes"], service
+    (k0s,), (_, container) = template["spec"]["containers"], template["spec"]["initContainers"]
+    flags = [f"--{k}={v}" for k, v in cluster["spec"]["k0sConfig"]["spec"]["api"]["extraArgs"].items()]
+    labels, volumes = template["metadata"]["labels"], template["spec"]["volumes"]
+    return Recipe(labels, container, volumes, flags, k0s["volumeMounts"], service)
 
 
 def vcluster(values):
-    pods = values["controlPlane"]["statefulSet"]
-    labels = {"app": "vcluster", "release": "hosted"} | pods["pods"]["labels"]
-    (container,) = pods["sidecarContainers"]
-    template = values["experimental"]["deploy"]["host"]["manifestsTemplate"]
-    service = yaml.safe_load(template.replace("{{ .Release.Name }}", "hosted"))
-    return labels, container, *pods["initContainers"], pods["persistence"]["addVolumes"], service
+    pods, server = values["controlPlane"]["statefulSet"], values["controlPlane"]["distro"]["k8s"]["apiServer"]
+    labels = {"app": "vcluster", "release": TENANT} | pods["pods"]["labels"]
+    service = yaml.safe_load(values["experimental"]["deploy"]["host"]["manifests"])
+    api = server["extraArgs"], pods["persistence"]["addVolumeMounts"]
+    return Recipe(labels, *pods["initContainers"], pods["persistence"]["addVolumes"], *api, service)
 
 
 @cache
 def read(platform):
-    documents = yaml.safe_load_all((EXAMPLES / f"{platform.__name__}.yaml").read_text())
-    return Recipe(platform.__name__, *platform(*documents))
+    name = platform.__name__.replace("_", "-")
+    return platform(*yaml.safe_load_all((EXAMPLES / f"{name}.yaml").read_text()))
 
 
-@pytest.fixture(params=[kamaji, k0smotron, vcluster])
+@pytest.fixture(params=[kamaji, kamaji_cluster_api, k0smotron, vcluster])
 def recipe(request):
     return read(request.param)
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    """The pod of getting started."""
+    (plane,) = of_kind(build("bases/apiserver"), "Deployment")
+    own = manifests.with_workload(tmp_path_factory.mktemp("own"), plane, {"KUBELETDNAT_MTU": "0"}, "egress")
+    return of_kind(build(own), "Deployment")[0]["spec"]["template"]["spec"]
 
 
 def by_name(entries):
@@ -106,28 +103,21 @@ def by_name(entries):
 
 def comparable(container):
     """All but the settings and the port's number, which differ by platform."""
-    same = {key: value for key, value in container.items() if key not in ("env", "envFrom")}
+    same = {key: value for key, value in container.items() if key not in ("image", "env", "envFrom")}
     return same | {
         "ports": set(by_name(same.get("ports", []))),
         "volumeMounts": by_name(same["volumeMounts"]),
     }
 
 
-def test_the_sidecar_is_that_of_the_manifests(recipe):
-    objects = build("gateways/control-plane")
-    (deployment,) = of_kind(objects, "Deployment")
-    pod = deployment["spec"]["template"]["spec"]
-    container = by_name(pod["containers"])["kubeletdnat"]
+def test_the_sidecar_and_the_api_servers_selector_are_those_of_getting_started(recipe, shipped):
+    (container,), (server,) = shipped["initContainers"], shipped["containers"]
     assert comparable(recipe.container) == comparable(container)
-    assert [comparable(recipe.init_container)] == [comparable(each) for each in pod["initContainers"]]
-    assert recipe.init_container["env"] == recipe.container["env"]
-
-    volumes = by_name(pod["volumes"])
-    assert by_name(recipe.volumes) == {name: volumes[name] for name in by_name(container["volumeMounts"])}
-
-    _, shipped = manifests.settings(objects)
-    for flag in ("WIREGUARD", "MEMBER_NAMESPACE", "READY_TIMEOUT", "NODE_ACCESS_NETWORK", "PROBE_PERIOD"):
-        assert recipe.environment[f"KUBELETDNAT_{flag}"] == shipped[f"KUBELETDNAT_{flag}"]
+    assert by_name(recipe.volumes).keys() == by_name(container["volumeMounts"]).keys()
+    assert recipe.api_flags == server["command"][-1:]
+    assert recipe.api_mounts == server["volumeMounts"][-1:]
+    assert recipe.environment["KUBELETDNAT_INSTALL_GATEWAYS"] == recipe.container["image"]
+    assert recipe.environment.keys() >= by_name(container["env"]).keys()
 
 
 def test_the_pod_monitor_and_the_probes_find_the_sidecar(recipe):
@@ -139,27 +129,26 @@ def test_the_pod_monitor_and_the_probes_find_the_sidecar(recipe):
     assert recipe.environment.get("KUBELETDNAT_METRICS_ADDRESS", ":8090") == f":{port}"
 
 
-def test_the_product_accepts_the_settings(recipe, host):
-    arguments = ["render", "--format=json", "--nodes", EXAMPLES / "nodes.yaml"]
+def test_the_product_accepts_the_settings_which_name_no_network(recipe, host):
+    arguments = ["render", "--format=json", "--nodes", EXAMPLES / "nodes.yaml", recipe.container["args"][-1]]
     result = host.kubeletdnat(*arguments, env=recipe.environment)
     assert result.stderr == ""
 
     state = json.loads(result.stdout)
     assert state["interface"] == "clusternet"
-    assert {translation["to"] for translation in state["translations"]} == {"10.254.1.11"}
-    assert len(state["remoteNetworks"]) == 3
-    kept = {(entry["network"], entry["port"]) for entry in state["keptLocal"]}
-    assert kept.issuperset(SEED_DESTINATIONS[recipe.name])
+    assert [node["accessAddresses"] for node in state["nodes"]] == [["243.1.1.11"]]
+    assert (len(state["remoteNetworks"]), state["keptLocal"]) == (4, [])
+    assert not [name for name in recipe.environment if "NETWORK" in name or "CIDR" in name]
 
 
 def test_the_pod_and_the_service_pass_a_strict_dry_run(recipe, api):
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": recipe.name, "labels": recipe.labels},
+        "metadata": {"name": TENANT, "labels": recipe.labels},
         "spec": {
-            "containers": [recipe.container],
-            "initContainers": [recipe.init_container],
+            "containers": [{"name": "a", "image": "a", "volumeMounts": recipe.api_mounts}],
+            "initContainers": [recipe.container],
             "volumes": recipe.volumes,
         },
     }

@@ -170,13 +170,11 @@ def test_forwarding_is_turned_back_on(topology, start):
         assert topology.control_plane.ask(address, timeout=10) == "worker"
 
 
-def test_forwarding_that_cannot_be_set_is_reported_with_the_remedy(topology, dual, start):
+def test_with_a_read_only_proc_ipv4_is_forwarded_and_ipv6_is_reported_with_the_remedy(topology, dual, start):
     topology.add_node("worker", internal=WORKER)
     # As in a pod. The mount is in this host's own namespace.
     topology.gateway.sh("mount -n --bind -o ro /proc/sys /proc/sys")
-    remedy = (
-        "set net.ipv4.ip_forward=1 and net.ipv6.conf.all.forwarding=1 in the pod's securityContext.sysctls"
-    )
+    remedy = "set net.ipv6.conf.all.forwarding=1 in the pod's securityContext.sysctls"
 
     result = topology.gateway.kubeletdnat("reconcile", *dual, "--role", "gateway", check=False)
     assert result.returncode == 1
@@ -187,7 +185,8 @@ def test_forwarding_that_cannot_be_set_is_reported_with_the_remedy(topology, dua
     assert "Read-only file system" in complaint["error"]
     assert remedy in complaint["error"]
     assert gateway.metrics().value("kubeletdnat_failures_total", step="forwarding") >= 1
-    assert topology.control_plane.ask(WORKER_ACCESS[0], timeout=0.2) is None
+    assert topology.control_plane.ask(WORKER_ACCESS[0], timeout=5) == "worker"
+    assert topology.control_plane.ask(WORKER_ACCESS[1], timeout=0.2) is None
 
     topology.gateway.forward()
     eventually(lambda: gateway.logs(msg="the step works again", step="forwarding"), timeout=60)

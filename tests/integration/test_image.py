@@ -112,11 +112,13 @@ def workload(kind, label, container, **more):
     }
 
 
-def test_the_image_has_the_tools_and_bytecode_and_nothing_of_the_build(images):
+def test_the_image_has_the_tools_and_bytecode_and_no_setuid_file_and_nothing_of_the_build(images):
     with tarfile.open(images.product) as archive:
         (manifest,) = json.load(archive.extractfile("manifest.json"))
         layers = [tarfile.open(fileobj=archive.extractfile(name)) for name in manifest["Layers"]]  # noqa: SIM115
-        sizes = {entry.name: entry.size for layer in layers for entry in layer}
+        entries = {entry.name: entry for layer in layers for entry in layer}
+    sizes = {name: entry.size for name, entry in entries.items()}
+    assert [name for name, entry in entries.items() if entry.isfile() and entry.mode & 0o6000] == []
     files = set(sizes)
     programs = {name.rpartition("/")[2] for name in files if re.search(r"bin/[^/]+$", name)}
     assert {"usr/local/bin/kubeletdnat", "usr/local/bin/kubeletdnat-controller"} <= files

@@ -22,6 +22,7 @@ def test_the_demo_shows_exec_and_a_webhook_failing_working_and_outliving_a_gatew
     before, _, after = demo().partition("3. Start two gateways")
     assert "stand in" not in before
     assert "failed calling webhook" in before
+    assert ("etcdserver" in before, "etcdserver" in after) == (True, False)
     assert after.count("$ kubectl exec backend -- hostname\n     backend\n") == 2
     assert after.count("served by backend.") == 2
 

@@ -53,7 +53,11 @@ def everything(tmp_path_factory):
     legacy = manifests.edited(
         directory / "legacy", "vpn/cluster", {}, ["iptables-legacy", "service-checks", "events"]
     )
-    return {part: build(part) for part in PARTS} | {"init": build(init), "legacy": build(legacy)}
+    plane = of_kind(build("bases/apiserver"), "Deployment")[0]
+    endpoint = {"KUBELETDNAT_ENDPOINT": "192.0.2.2"}
+    egress = manifests.with_workload(directory / "egress", plane, endpoint, "egress", "network-policy")
+    more = {"init": build(init), "legacy": build(legacy), "egress": build(egress)}
+    return {part: build(part) for part in PARTS} | more
 
 
 def rights_for(part):
@@ -91,7 +95,8 @@ def test_no_file_is_left_out_of_the_parts():
     """So the dry run sees them all."""
     reached = set()
     waiting = [MANIFESTS / part for part in (*PARTS, "components/init", "components/iptables-legacy")]
-    waiting += [MANIFESTS / "components/service-checks", MANIFESTS / "components/events"]
+    others = "service-checks", "events", "forwarding", "egress", "network-policy"
+    waiting += [MANIFESTS / "components" / name for name in others]
     while waiting:
         path = waiting.pop().resolve()
         reached.add(path := path / "kustomization.yaml" if path.is_dir() else path)
@@ -105,7 +110,7 @@ def test_no_file_is_left_out_of_the_parts():
 
 
 def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_need(everything):
-    for part in (*RIGHTS, "init", "legacy"):
+    for part in (*RIGHTS, "init", "legacy", "egress"):
         (workload,) = of_kind(everything[part], "Deployment", "DaemonSet", "Job")
         pod = workload["spec"]["template"]["spec"]
         containers = {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
@@ -117,8 +122,7 @@ def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_nee
         privileged = [
             name for name, c in containers.items() if c.get("securityContext", {}).get("privileged")
         ]
-        is_gateway = part in ("vpn/cluster", "gateways/cluster", "legacy")
-        assert privileged == (["forwarding"] if is_gateway else []), part
+        assert privileged == [], part
 
 
 @pytest.mark.parametrize("components", [["sidecar"], ["mesh-member"], ["seed", "iptables-legacy"]], ids=str)
@@ -151,14 +155,11 @@ def test_the_pod_monitor_selects_each_pod_and_its_port(part):
     assert monitor["spec"]["podMetricsEndpoints"][0]["port"] == ours["ports"][0]["name"]
 
 
-def test_the_gateways_budget_and_spread_and_the_udp_service_select_their_pods():
-    (gateway,), (budget,) = (
-        of_kind(build("gateways/cluster"), k) for k in ("Deployment", "PodDisruptionBudget")
-    )
+def test_the_gateways_spread_and_the_udp_service_select_their_pods():
+    (gateway,) = of_kind(build("gateways/cluster"), "Deployment")
     pod = gateway["spec"]["template"]
     (spread,) = pod["spec"]["topologySpreadConstraints"]
-    for selector in (budget["spec"]["selector"], spread["labelSelector"]):
-        assert selector["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert spread["labelSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
 
     seed = build("gateways/control-plane")
     (replica,) = of_kind(seed, "Deployment")
@@ -170,7 +171,9 @@ def test_the_gateways_budget_and_spread_and_the_udp_service_select_their_pods():
     assert manifests.settings(seed)[1]["KUBELETDNAT_ENDPOINT"].endswith(f":{DEFAULT_PORT}")
 
 
-@pytest.mark.parametrize(("component", "labels"), [("sidecar", {"kubeletdnat.io/run": "true"}), ("seed", {})])
+@pytest.mark.parametrize(
+    ("component", "labels"), [("sidecar", {"kubeletdnat.io/run": "true"}), ("seed", {}), ("egress", {})]
+)
 @pytest.mark.parametrize("platform", ["kamaji", "k0smotron"])
 def test_a_component_refuses_a_platform_that_it_cannot_patch(tmp_path, platform, component, labels):
     _, own = yaml.safe_load_all((MANIFESTS.parent / f"examples/{platform}.yaml").read_text())
@@ -181,7 +184,7 @@ def test_a_component_refuses_a_platform_that_it_cannot_patch(tmp_path, platform,
 
 def test_a_gateway_whose_only_ipv6_is_its_cluster_cidr_turns_ready(api, accounts, host, tmp_path):
     values = {"KUBELETDNAT_CLUSTER_CIDR": "fd00:244::/48"}
-    part = manifests.edited(tmp_path / "copy", "gateways/cluster", values)
+    part = manifests.edited(tmp_path / "copy", "gateways/cluster", values, ["forwarding"])
     accounts.install(objects := build(part))
     (workload,) = of_kind(objects, "Deployment")
     (forwarding,) = workload["spec"]["template"]["spec"]["initContainers"]
@@ -218,7 +221,27 @@ def test_a_role_may_do_nothing_else(api, accounts, part):
     }
     everywhere |= {(f"validatingadmissionpolicies/{own}", verb) for verb in ("create", "patch") if own}
     assert allowed(user, "kube-system") - anybody == everywhere
-    assert allowed(user, NAMESPACE) - anybody == everywhere | {("leases", verb) for verb in on_leases}
+    inside = {("leases", verb) for verb in on_leases}
+    if own == REPLICAS:
+        inside |= {("pods", "list"), ("pods", "patch"), ("pods/eviction", "create")}
+    assert allowed(user, NAMESPACE) - anybody == everywhere | inside
+
+
+def test_the_sidecar_may_only_add_tolerations_to_a_pod_that_has_no_node(api, accounts):
+    accounts.install(build("gateways/cluster"))
+    for name, place in (("waiting", {}), ("placed", {"nodeName": "worker"})):
+        pod = {"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a"}]} | place}
+        api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/pods", pod)
+
+    def refusal(name, path, value):
+        patch = json.dumps([{"op": "add", "path": path, "value": value}])
+        command = ["patch", "pod", name, "--type=json", f"--patch={patch}", "--dry-run=server"]
+        return api.kubectl(*command, f"--namespace={NAMESPACE}", "--as=kubeletdnat", check=False).stderr
+
+    toleration = "/spec/tolerations/-", {"key": "a", "operator": "Exists"}
+    eventually(lambda: "may only add tolerations" in refusal("placed", *toleration), 30)
+    assert "may only add tolerations" in refusal("waiting", "/spec/containers/0/image", "other")
+    assert refusal("waiting", *toleration) == ""
 
 
 @pytest.mark.parametrize("part", RIGHTS)

@@ -3,17 +3,29 @@
 The tests are one story, in order: each begins where the last one ended.
 """
 
+import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from http.client import HTTPException
 
 import pytest
 import yaml
 
 from tests.lab import Lab, eventually
 from tests.lab.accounts import LEASES
+from tests.lab.hosted import probes
 from tests.lab.mesh import INTERFACE, KEY, KEY_FILE
-from tests.lab.two_clusters import BOTH, OLD, SEED_NAMESPACE, TwoClusters, pods
+from tests.lab.two_clusters import BOTH, NEW, OLD, SEED_NAMESPACE, TwoClusters, pods
 
 pytestmark = [pytest.mark.kubelet, pytest.mark.online, pytest.mark.timeout(1200)]
+
+PROBE = (
+    "/api/v1/namespaces/default/configmaps?dryRun=All",
+    json.dumps({"metadata": {"name": "probe", "labels": {"probe": "webhook"}}}),
+    {"Content-Type": "application/json"},
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +47,70 @@ def traces(world):
     return {name for name in found if found[name]}
 
 
-def test_one_install_and_one_apply_make_exec_and_a_webhook_work(world):
+def leftovers(world):
+    """The objects of both clusters that name us."""
+    policies = "validatingadmissionpolicies,validatingadmissionpolicybindings"
+    hosted = f"namespaces,clusterroles,clusterrolebindings,roles,rolebindings,{policies},serviceaccounts"
+    names = [
+        name
+        for api, kinds in (
+            (world.api, f"{hosted},deployments,replicasets,pods,leases"),
+            (world.seed.api, "services,secrets,configmaps"),
+        )
+        for name in api.kubectl("get", kinds, "--all-namespaces", "--output=name").stdout.split()
+    ]
+    specs = [str(pod["spec"]) for pod in pods(world.seed.api, SEED_NAMESPACE)]
+    return [name for name in names + specs if "kubeletdnat" in name]
+
+
+def test_one_apply_makes_a_control_plane_that_works_once_its_first_node_has_joined(world):
+    world.follow("getting-started.md", "Add the container")
+    assert world.api.list_nodes() == []
+
+    world.join_node()
+    probes.register_aggregated_api(world.api)
+    eventually(world.what_works, 120, equals=BOTH)
+    eventually(lambda: probes.works(world.api, "aggregated-api", 10), 60)
+    assert "No step is broken." in (said := world.follow("getting-started.md", "Check it"))
+    assert re.search(r"^ok +selector ", said, re.MULTILINE)
+    assert world.our_images() == [OLD] * 3
+    assert "privileged" not in str([pod["spec"] for pod in pods(world.api, "kube-system")])
+    assert traces(world) == set()
+    world.api.kubectl("delete", "apiservice", "v1.aggregated.lab.example")  # it would hold up namespaces
+
+
+def test_an_upgrade_of_the_container_upgrades_the_gateways_and_the_old_pod_fails_no_call(world):
+    (old,) = pods(world.seed.api, SEED_NAMESPACE)
+    failures = []
+
+    def keep_calling():
+        """Until the old API server has gone, which is 5 s after its SIGTERM."""
+        with suppress(OSError, HTTPException), closing(world.connection_to(old)) as connection:
+            for _ in range(3000):
+                connection.request("POST", *PROBE)
+                if "served by backend" not in (answer := connection.getresponse().read().decode()):
+                    failures.append(answer)
+                time.sleep(0.1)
+
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(keep_calling)
+        world.follow("upgrading.md", "Upgrade the container")
+        calling.result()
+    assert failures == []
+    eventually(world.our_images, 120, equals=[NEW] * 3)
+    eventually(world.what_works, 60, equals=BOTH)
+
+
+def test_removing_the_container_and_one_command_leave_nothing_in_either_cluster(world):
+    world.follow("upgrading.md", "Remove the container")
+    eventually(lambda: leftovers(world), 90, equals=[])
+    assert traces(world) == set()
+
+
+def test_one_install_and_one_apply_make_rules_alone_work(world):
     assert world.what_works() == set()
 
-    said = world.follow("getting-started.md")
+    said = world.follow("rules-alone.md")
     assert world.what_works() == BOTH
     assert re.search(
         r"^ok +interface +clusternet is up .* on (wireguard-go|the kernel's)", said, re.MULTILINE
@@ -103,11 +175,5 @@ def test_uninstalling_leaves_nothing_on_the_node_or_in_either_cluster(world):
 
     world.follow("upgrading.md", "Uninstall")
     assert traces(world) == set()
-    for api, kinds in (
-        (world.api, "namespaces,clusterroles,clusterrolebindings,validatingadmissionpolicies"),
-        (world.api, "validatingadmissionpolicybindings"),
-        (world.seed.api, "services,secrets,configmaps"),
-    ):
-        assert "kubeletdnat" not in api.kubectl("get", kinds, "--all-namespaces", "--output=name").stdout
-    assert "kubeletdnat:" not in str([pod["spec"] for pod in pods(world.seed.api, SEED_NAMESPACE)])
+    assert leftovers(world) == []
     assert world.what_works() == set()

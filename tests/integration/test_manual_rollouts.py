@@ -28,7 +28,10 @@ OWN_ENDPOINTS = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kub
 @pytest.fixture(scope="module")
 def world(images):
     with Lab() as lab:
-        yield TwoClusters(lab, images)
+        world = TwoClusters(lab, images)
+        world.start_control_plane()
+        world.join_node()
+        yield world
 
 
 def test_the_openvpn_server_carries_exec_and_a_webhook_over_tcp_alone(world):
@@ -60,9 +63,9 @@ def test_openvpn_is_upgraded_and_uninstalled_in_the_same_way(world):
     world.internet.nft("delete chain ip lab only_tcp\n")
 
 
-def test_getting_started_then_moves_the_cluster_to_wireguard(world):
+def test_the_page_on_rules_alone_then_moves_the_cluster_to_wireguard(world):
     assert world.what_works() == set()
-    world.follow("getting-started.md")
+    world.follow("rules-alone.md")
     assert world.what_works() == BOTH
 
 

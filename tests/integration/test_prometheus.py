@@ -42,6 +42,11 @@ CASES = {
             {"kubeletdnat_path_up": "_x58 0x2", "process_start_time_seconds": "_x58 3480x2"},
         ],
     ),
+    "KubeletDNATSocketFailing": (
+        {"kubeletdnat_egress_dials_total target=none result=too-many": RISING}, {},
+        "Its API server's calls to the hosted cluster fail.",
+        [{"kubeletdnat_egress_up": ONE, "kubeletdnat_egress_dials_total target=none result=unmapped": RISING}],
+    ),
     "KubeletDNATNodesUnreachable": (
         {"kubeletdnat_nodes_unreachable reason=no-answer": TWO}, {"reason": "no-answer"},
         "2 Ready nodes give no-answer.",
@@ -202,6 +207,7 @@ def test_each_alert_links_to_its_own_section():
 
 def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab, api):
     world = Gateways.of(lab, api, gateways=1)
+    world.replicas[0].use_socket()
     _, sidecar = world.start("--probe-period", "1m")
     prometheus = Prometheus(sidecar)
     # A quantile has no value until something is observed between two scrapes.

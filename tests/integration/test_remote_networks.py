@@ -473,7 +473,10 @@ def test_the_manifests_have_remote_networks_off_and_take_them_at_both_ends(topol
         "KUBELETDNAT_REMOTE_NETWORK": f"{SERVICES}=240.0.0.0/12,{SERVICES6}",
         "KUBELETDNAT_KEEP_LOCAL": ":5432",
     }
-    edited = {part: manifests.build(manifests.edited(tmp_path / part, part, given)) for part in parts}
+    edited = {
+        part: manifests.build(manifests.edited(tmp_path / part, part, given, more))
+        for part, more in (("vpn/control-plane", []), ("vpn/cluster", ["forwarding"]))
+    }
     (workload,) = manifests.of_kind(edited["vpn/cluster"], "Deployment")
     (forwarding,) = workload["spec"]["template"]["spec"]["initContainers"]
     gateway.run(*forwarding["command"], env=manifests.settings(edited["vpn/cluster"])[1])

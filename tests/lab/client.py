@@ -42,10 +42,13 @@ class Client:
         self._idle: deque[http.client.HTTPConnection] = deque()
         self._beats = itertools.count(1)
 
-    def connection(self, timeout: float = 120) -> http.client.HTTPConnection:
+    def connection(
+        self, timeout: float = 120, plain: socket.socket | None = None
+    ) -> http.client.HTTPConnection:
         """An open connection, for a watch or for many requests in a row. The caller closes it."""
         connection = http.client.HTTPConnection(self.address, self.port)
-        plain = self.host.dial(self.address, self.port, timeout)
+        plain = plain or self.host.dial(self.address, self.port, timeout)
+        plain.settimeout(timeout)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sock = self._tls.wrap_socket(plain, server_hostname=self.address)
         connection.auto_open = 0  # It would dial from the caller's network.

@@ -9,15 +9,16 @@ from typing import Self
 
 from .addresses import ACCESS_V4, ACCESS_V6
 from .apiserver import ApiServer
-from .host import Argument, Environment, Host
+from .host import Argument, Environment
 from .lab import Lab
+from .listeners import Caller
 from .mesh import KEY, LEASES, PATIENCE, Machine, Mesh, Replica, Segment, Worker
 from .nodes import Object
 from .product import Sidecar
 from .waiting import eventually
 
 PORT = 443  # not WireGuard's own, so the balancer translates ports too
-LANE_1_IS_OPEN = "255.255.255.255/32"
+LANE_1_IS_OPEN, DEFAULT_ACCESS = "255.255.255.255/32", "243.0.0.0/8"
 PODS, SERVICES = ("10.244.0.0/16", "fd00:244::/48"), ("10.96.0.0/12", "fd00:96::/108")
 
 
@@ -63,6 +64,7 @@ class Gateways(Mesh):
             "chain hide { type nat hook postrouting priority srcnat; ct status dnat masquerade; }; }\n"
         )
         self.common_flags: list[Argument] = []
+        self.names_networks = True  # or else both ends have the defaults that come with the socket
         self._remote = remote
         self._names = itertools.count(1)
 
@@ -88,6 +90,8 @@ class Gateways(Mesh):
 
     def flags(self, role: str) -> list[Argument]:
         flags: list[Argument] = ["--wireguard", "--role", role, "--kubeconfig", self.kubeconfig(role)]
+        if not self.names_networks:
+            return flags + self.common_flags
         flags += ["--node-access-network", ",".join(self.in_use([ACCESS_V4, ACCESS_V6]))]
         if not self._remote:
             flags += ["--cluster-cidr", ",".join(self.in_use(PODS))]
@@ -146,10 +150,10 @@ class Gateways(Mesh):
     def answering(self, replica: Replica) -> float:
         return replica.agent.metrics().value("kubeletdnat_gateways", state="answering")
 
-    def paths(self, replica: Replica) -> list[tuple[Host, str, str]]:
+    def paths(self, replica: Replica) -> list[tuple[Caller, str, str]]:
         """Who calls which address, and who should answer: each kubelet, pod and Service."""
         return [
-            (replica.host, address, name)
+            (replica.caller, address, name)
             for worker in self.workers
             for addresses, name in (
                 (worker.addresses, worker.name),
@@ -166,7 +170,8 @@ class Gateways(Mesh):
         """By what its WireGuard says."""
         allowed = replica.allowed()
         keys = [key for key in allowed if LANE_1_IS_OPEN in allowed[key]]
-        keys = keys or [key for key in allowed if self.in_use([ACCESS_V4, ACCESS_V6])[0] in allowed[key]]
+        access = self.in_use([ACCESS_V4, ACCESS_V6])[0] if self.names_networks else DEFAULT_ACCESS
+        keys = keys or [key for key in allowed if access in allowed[key]]
         return next((each for each in self.gateways if each.known_key in keys), None)
 
     def standby_of(self, replica: Replica) -> Gateway:
@@ -175,7 +180,7 @@ class Gateways(Mesh):
 
     def carrier(self, replica: Replica, address: str = "", timeout: float = 0.5) -> Gateway | None:
         """Of a new connection to the first node, by the source that the node sees."""
-        answer = replica.host.call(address or self.workers[0].address, timeout=timeout)
+        answer = replica.caller.call(address or self.workers[0].address, timeout=timeout)
         return next((each for each in self.gateways if answer and answer.source in each.addresses), None)
 
     def forget_flows(self, replica: Replica | None = None) -> None:

@@ -14,8 +14,7 @@ from typing import ClassVar
 from unittest import mock
 
 from . import netfilter, release
-from .addresses import KUBELET_PORT
-from .listeners import Answer, Stream
+from .listeners import Caller
 from .namespaces import Namespaces
 from .process import Process
 from .product import Sidecar
@@ -37,7 +36,7 @@ ip link set lo up
 """
 
 
-class Host:
+class Host(Caller):
     """Made by `Lab.host`. It starts with a loopback interface and no other."""
 
     variables: ClassVar[dict[str, Argument]] = {"LANG": "C.UTF-8"}  # of every program
@@ -238,23 +237,6 @@ class Host:
                     packet, (sender, _) = icmp.recvfrom(1500)
                     error.add_note(f"ICMP type {packet[20]}, code {packet[21]}, from {sender}")
                 raise
-
-    def stream(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Stream:
-        """A connection to a listener that stays open. The timeout is for the handshake alone."""
-        return Stream(self.dial(address, port, timeout))
-
-    def call(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Answer | None:
-        """What the listener saw of a new connection, or None if none was made."""
-        try:
-            with self.stream(address, port, timeout) as stream:
-                return stream.answer
-        except OSError:
-            return None
-
-    def ask(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> str | None:
-        """The name that answers a new connection, or None."""
-        answer = self.call(address, port, timeout)
-        return answer.name if answer else None
 
     # Netfilter
 

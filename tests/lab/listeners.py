@@ -127,6 +127,30 @@ class Stream:
         self.close()
 
 
+class Caller:
+    """Whatever can `dial`: a host, or its egress socket."""
+
+    def dial(self, address: str, port: int, timeout: float | None = 10) -> socket.socket:
+        raise NotImplementedError
+
+    def stream(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Stream:
+        """A connection to a listener that stays open. The timeout is for the handshake alone."""
+        return Stream(self.dial(address, port, timeout))
+
+    def call(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> Answer | None:
+        """What the listener saw of a new connection, or None if none was made."""
+        try:
+            with self.stream(address, port, timeout) as stream:
+                return stream.answer
+        except OSError:
+            return None
+
+    def ask(self, address: str, port: int = KUBELET_PORT, timeout: float = 0.5) -> str | None:
+        """The name that answers a new connection, or None."""
+        answer = self.call(address, port, timeout)
+        return answer.name if answer else None
+
+
 def _plain(text: str) -> str:
     address = ip_address(text)
     return str(getattr(address, "ipv4_mapped", None) or address)

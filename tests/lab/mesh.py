@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from .addresses import ACCESS_V4, ACCESS_V6
 from .apiserver import ApiServer
+from .egress import EgressSocket
 from .host import Argument, Environment, Host
 from .lab import Lab
 from .links import Switch, link
+from .listeners import Caller
 from .nodes import Object, node
 from .product import Sidecar
 from .programs import find
@@ -211,6 +213,13 @@ class Replica(Machine):
     def __init__(self, mesh: "Mesh", name: str, segment: Segment, number: int) -> None:
         super().__init__(mesh, name, segment, number)
         self.extra_flags += ["--endpoint", "auto"]
+        self.caller: Caller = self.host
+
+    def use_socket(self) -> EgressSocket:
+        """From its next start, and for the world's paths."""
+        self.caller = EgressSocket(self.host)
+        self.extra_flags += self.caller.flags
+        return self.caller
 
 
 class Worker(Machine):
@@ -302,7 +311,7 @@ class Mesh:
     def unreached(self, *without: Machine) -> list[str]:
         """The paths that fail, from pods to other nodes' pods and from replicas to kubelets and pods."""
         workers = [worker for worker in self.workers if worker not in without]
-        replicas = [replica.host for replica in self.replicas if replica not in without]
+        replicas = [replica.caller for replica in self.replicas if replica not in without]
         paths = []
         for worker in workers:
             callers = replicas + [other.pod for other in workers if other is not worker]

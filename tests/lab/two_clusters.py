@@ -1,4 +1,4 @@
-"""What a new user has: a seed, a control plane in a pod of it, and a node behind NAT. Nothing of ours runs.
+"""What a new user has: a seed, a control plane for a pod of it, and a node behind NAT. Nothing of ours runs.
 
 workstation --- internet --- seed (the control plane's pod, balancers)
                     +------- worker (NAT, the webhook's pod)
@@ -8,7 +8,6 @@ import http.client
 import json
 import re
 import shutil
-import ssl
 import sys
 import threading
 from contextlib import closing, suppress
@@ -62,6 +61,7 @@ class TwoClusters:
     """Both use 10.244.0.0/24 for pods and 10.96.0.0/24 for Services, and each has a real kube-proxy."""
 
     def __init__(self, lab: Lab, images: Images) -> None:
+        self._lab, self._images = lab, images
         self.seed = SingleNode(lab, "endpointslice")
         self.internet, self.node, self.workstation = map(lab.host, ("internet", "worker", "workstation"))
         self._make_network()
@@ -75,10 +75,25 @@ class TwoClusters:
 
         self.api = _InAPod(self.workstation, address=_API_ADDRESS, etcd=self.seed.api.etcd)
         self._furnish_workstation()
-        self._start_control_plane()
-        start_kube_proxy(lab, self.node, self.api)
-        self.kubelet: Kubelet = KubeletForLimits(lab, self.node, self.api, self.node.name, _NODE)
-        self.kubelet.import_image(images.product, OLD, NEW)
+        self._add_secrets()
+
+    def start_control_plane(self) -> None:
+        """With nothing of ours."""
+        self.seed.apply(self.workstation.directory / "control-plane")
+        self.seed.pod(SEED_NAMESPACE, "apiserver")
+
+    def join_node(self) -> None:
+        """Starts the hosted cluster's controllers, and its first node with a webhook's pod."""
+        eventually(self.api.ready, 60)
+        tokens = (
+            f"--service-account-private-key-file={self._pki['sa.key']}",
+            f"--root-ca-file={self.api.authority.certificate}",
+        )
+        controllers = "endpointslice,garbagecollector,namespace,serviceaccount-token"
+        start_controllers(self.workstation, self.api, controllers, *tokens)
+        start_kube_proxy(self._lab, self.node, self.api)
+        self.kubelet: Kubelet = KubeletForLimits(self._lab, self.node, self.api, self.node.name, _NODE)
+        self.kubelet.import_image(self._images.product, OLD, NEW)
         self._start_webhook()
 
     def follow(self, page: str, *headings: str) -> str:
@@ -100,17 +115,17 @@ class TwoClusters:
         return {name for name in works if works[name]}
 
     def our_images(self) -> list[str]:
-        every = pods(self.api, "kubeletdnat") + pods(self.seed.api, SEED_NAMESPACE)
-        containers = [each for pod in every for each in pod["spec"]["containers"]]
+        every = pods(self.api, "kubeletdnat") + pods(self.api, "kube-system")
+        specs = [pod["spec"] for pod in every + pods(self.seed.api, SEED_NAMESPACE)]
+        containers = [each for spec in specs for each in spec["containers"] + spec.get("initContainers", [])]
         return [each["image"] for each in containers if each["name"] == "kubeletdnat"]
 
+    def connection_to(self, pod: Object) -> http.client.HTTPConnection:
+        """The administrator's, to the API server in a pod of the seed, whether or not its Service has it."""
+        return self.api.connection(30, self.seed.host.dial(pod["status"]["podIP"], self.api.port, 1))
+
     def readiness_of(self, pod: Object) -> int | None:
-        """What the API server in a pod of the seed says at /readyz, whether or not its Service has it."""
-        tls = ssl.create_default_context(cafile=self.api.authority.certificate)
-        connection = http.client.HTTPConnection(_API_ADDRESS)
-        with suppress(OSError, http.client.HTTPException), closing(connection):
-            plain = self.seed.host.dial(pod["status"]["podIP"], self.api.port, 1)
-            connection.sock = tls.wrap_socket(plain, server_hostname=_API_ADDRESS)
+        with suppress(OSError, http.client.HTTPException), closing(self.connection_to(pod)) as connection:
             connection.request("GET", "/readyz")
             return connection.getresponse().status
         return None
@@ -192,26 +207,18 @@ class TwoClusters:
         (home / "control-plane").mkdir()
         (home / "control-plane/kustomization.yaml").write_text(yaml.safe_dump(own))
 
-    def _start_control_plane(self) -> None:
-        authority = self.api.authority
+    def _add_secrets(self) -> None:
         # As kubeadm's does, the certificate leaves out 127.0.0.1.
-        files = authority.api_server_files([_API_ADDRESS, "10.96.0.1", "kubernetes.default.svc"])
-        self.seed.add_secret(SEED_NAMESPACE, "apiserver-pki", files)
-        self.seed.apply(self.workstation.directory / "control-plane")
-        self.seed.pod(SEED_NAMESPACE, "apiserver")
-        eventually(self.api.ready, 60)
-        tokens = (
-            f"--service-account-private-key-file={files['sa.key']}",
-            f"--root-ca-file={authority.certificate}",
-        )
-        controllers = "endpointslice,garbagecollector,namespace,serviceaccount-token"
-        start_controllers(self.workstation, self.api, controllers, *tokens)
+        self._pki = self.api.authority.api_server_files([_API_ADDRESS, "10.96.0.1", "kubernetes.default.svc"])
+        self.seed.add_secret(SEED_NAMESPACE, "apiserver-pki", self._pki)
+        self.seed.add_secret(SEED_NAMESPACE, "admin-kubeconfig", {"kubeconfig": self.api.admin_kubeconfig})
 
     def _start_webhook(self) -> None:
-        identity = self.api.authority.issue("web", hosts=["webhook.default.svc"])
+        services = ("webhook", "aggregated-api")
+        identity = self.api.authority.issue("web", hosts=[f"{name}.default.svc" for name in services])
         self.kubelet.run_pod(probes.BACKEND, web.pod(probes.BACKEND, identity))
         spec = {"selector": {"app": probes.BACKEND}, "ports": [{"port": 443, "targetPort": web.HTTPS_PORT}]}
-        self.api.request(
-            "POST", "/api/v1/namespaces/default/services", {"metadata": {"name": "webhook"}, "spec": spec}
-        )
+        for name in services:
+            service = {"metadata": {"name": name}, "spec": spec}
+            self.api.request("POST", "/api/v1/namespaces/default/services", service)
         probes.register_webhook(self.api, "webhook")

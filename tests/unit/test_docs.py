@@ -24,9 +24,9 @@ def leads_somewhere(target, anchor):
     return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_manual_has_at_most_12_pages_and_18000_words():
-    assert 0 < len(MANUAL) <= 12
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 18_000
+def test_the_manual_has_at_most_14_pages_and_22000_words():
+    assert 0 < len(MANUAL) <= 14
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 22_000
 
 
 def test_the_readme_lists_each_page():

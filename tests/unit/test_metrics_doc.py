@@ -3,10 +3,12 @@
 import re
 from ipaddress import ip_network
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from kubeletdnat.config import Config
+from kubeletdnat.egress.relay import empty_tally
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.gateways import Choice, GatewayPeer, Gateways
 from kubeletdnat.sync.status import Status
@@ -24,9 +26,11 @@ def exported(**settings):
         config, Status("nftables", "", gateways=Gateways((gateway,), Choice(holders=("key", None, None))))
     )
     metrics.gauges.read_round_trips = lambda: {"key": 0.001}
+    with mock.patch("kubeletdnat.egress.protocol.read_tally", return_value=empty_tally()):
+        families = list(metrics.registry.collect())
     return {
         family.name + ("_total" if family.type == "counter" else ""): family
-        for family in metrics.registry.collect()
+        for family in families
         if not family.name.startswith("process_")
     }
 
@@ -48,6 +52,7 @@ def labels_of(family):
         ("Always", {}),
         ("With `--probe-period`", {"probe_period": 60}),
         ("With `--wireguard`", {"wireguard": True}),
+        ("With `--egress-socket`", {"egress_socket": "/socket"}),
     ],
 )
 def test_each_table_has_the_names_types_and_labels(heading, settings):

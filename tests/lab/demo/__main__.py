@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from ..addresses import ACCESS_V4
+from ..egress import EgressSocket
 from ..host import Host
 from ..kubelet import why_no_kubelet
 from ..lab import Lab
@@ -40,12 +40,15 @@ def tell(lab: Lab) -> None:
 
     heading("2. The API server can reach no kubelet, webhook or pod")
     stage.try_everything(works=False)
+    stage.try_the_seed(is_open=True)
 
-    heading("3. Start two gateways, and the sidecar")
+    heading("3. Start two gateways, and the sidecar with its egress socket")
     start_product(stage)
+    stage.use_the_socket()
 
-    heading("4. Now it reaches them all")
+    heading("4. Now it reaches them all, and the tenant cannot reach the seed")
     stage.try_everything(works=True)
+    stage.try_the_seed(is_open=False)
 
     heading("5. Kill the gateway in use")
     name = in_use(stage)
@@ -80,13 +83,12 @@ def set_the_stage(lab: Lab) -> Stage:
 
 
 def start_product(stage: Stage) -> None:
-    common = ["--wireguard", "--node-access-network", ACCESS_V4, "--remote-network", stage.networks]
-    say(f"flags='{shlex.join(common)}'")
+    say("No network is named. In a pod, --install-gateways would start the gateways too.")
     ends = [(host, ["--role", "gateway"]) for host in stage.gateways]
     started = []
-    for host, own in [*ends, (stage.control_plane, ["--endpoint", stage.endpoint])]:
-        say(f"{host.name:<13} $ kubeletdnat run $flags {shlex.join(own)}")
-        started.append(host.sidecar(*common, *own, "--kubeconfig", stage.kubeconfig))
+    for host, own in [*ends, (stage.control_plane, ["--endpoint", stage.endpoint, *EgressSocket.flags])]:
+        say(f"{host.name:<13} $ kubeletdnat run --wireguard {shlex.join(own)}")
+        started.append(host.sidecar("--wireguard", *own, "--kubeconfig", stage.kubeconfig))
     for sidecar in started:
         sidecar.wait_ready()
     check("both answer", lambda: [each["state"] for each in gateways(stage)], ["answering"] * 2, PATIENCE)

@@ -3,16 +3,15 @@
 import json
 
 from ..apiserver import ApiServer
+from ..egress import SELECTOR, EgressSocket
 from ..gateways import Gateways
 from ..host import Host
 from ..hosted import HostedCluster, addresses, web
 from ..hosted.probes import BACKEND
 from ..lab import Lab
-from ..links import link
-from ..mesh import RIGHTS
 from .telling import check, say, show
 
-_BALANCER, _NAT = "192.0.2.2", "198.51.100.7"
+_PODS = "/api/v1/namespaces/default/pods"
 _CONFIG_MAP = {
     "apiVersion": "v1",
     "kind": "ConfigMap",
@@ -27,17 +26,30 @@ class RealCluster:
         self._cluster = cluster = HostedCluster(lab, tunnel=None)
         self.control_plane = cluster.control_plane
         self.gateways = [cluster.gateway, cluster.add_pod("gateway-2", "10.244.0.251")]
-        self.endpoint = f"{_BALANCER}:7838"
-        self.networks = f"{addresses.POD_NETWORK},{addresses.SERVICE_NETWORK}"
-        self.kubeconfig = cluster.api.kubeconfig("demo", RIGHTS["gateway"])
-        seed, node = cluster.seed.node, cluster.node
-        link((seed, "wan", [_BALANCER]), (node, "wan", [_NAT]))
-        seed.ip(f"route add {_NAT} dev wan")
-        node.ip(f"route add {_BALANCER} dev wan")
-        seed.nft(
-            f'add rule ip lab services iifname "wan" udp dport 7838 dnat to {addresses.CONTROL_PLANE_POD}\n'
+        self.endpoint, self.kubeconfig = cluster.open_udp_port(), cluster.api.admin_kubeconfig
+        # No kubelet has this pod, so its status stays as its owner writes it.
+        spec = {"nodeName": "none", "containers": [{"name": "a", "image": "a"}]}
+        cluster.api.request("POST", _PODS, {"metadata": {"name": "forged"}, "spec": spec})
+        cluster.api.request(
+            "PATCH", f"{_PODS}/forged/status", {"status": {"podIP": addresses.ETCD_SERVICE[0]}}
         )
-        node.nft('add rule ip lab leaving oifname "wan" masquerade\n')
+
+    def use_the_socket(self) -> None:
+        say(f"The API server restarts with --egress-selector-config-file={SELECTOR}")
+        self._cluster.set_selector(SELECTOR)
+
+    def try_the_seed(self, *, is_open: bool) -> None:
+        say(f"The tenant has set a pod's status.podIP to {addresses.ETCD_SERVICE[0]}, the seed's etcd.")
+        path = f"{_PODS}/forged:{addresses.ETCD_SERVICE[1]}/proxy/version"
+        result = self._cluster.api.kubectl("get", "--raw", path, check=False)
+        show(f"kubectl get --raw {path}", said := result.stdout + result.stderr)
+        check("etcd answers only without the socket", lambda: "etcdserver" in said, is_open)
+        check("the refusal is ours", lambda: " kubeletdnat: " in said, not is_open)
+        say(
+            "It has read from the seed."
+            if is_open
+            else "That call went to its own cluster, where nothing answers."
+        )
 
     def describe(self) -> None:
         shared, webhook = addresses.SHARED_POD, self._cluster.cluster_ips["webhook"]
@@ -49,7 +61,7 @@ class RealCluster:
         say(f"and serves an admission webhook at {webhook}.")
 
     def try_everything(self, *, works: bool) -> None:
-        proxy = f"/api/v1/namespaces/default/pods/{BACKEND}:{web.HTTP_PORT}/proxy/"
+        proxy = f"{_PODS}/{BACKEND}:{web.HTTP_PORT}/proxy/"
         for command, success, failure in (
             (f"exec {BACKEND} -- hostname", f"{BACKEND}\n", "connection refused"),
             ("create --filename=- --dry-run=server", f"served by {BACKEND}.", "failed calling webhook"),
@@ -78,8 +90,16 @@ class Listeners:
         self.control_plane = world.replicas[0].host
         self.gateways = [gateway.host for gateway in world.gateways]
         self.endpoint = world.balancer.endpoint
-        self.networks = f"{addresses.POD_NETWORK},{addresses.SERVICE_NETWORK}"
-        self.kubeconfig = world.kubeconfig("gateway")
+        self.kubeconfig = world.api.admin_kubeconfig
+
+    def use_the_socket(self) -> None:
+        self._world.replicas[0].use_socket()
+
+    def try_the_seed(self, *, is_open: bool) -> None:
+        replica = self._world.replicas[0]
+        answer = replica.caller.ask("127.0.0.1", timeout=10)
+        say(f"A tenant makes it dial 127.0.0.1: {answer or 'nobody'} answers.")
+        check("the pod answers only without the socket", lambda: answer == replica.name, is_open)
 
     def describe(self) -> None:
         say(f"The node has a pod in {addresses.POD_NETWORK}, and a Service in {addresses.SERVICE_NETWORK}.")
@@ -96,7 +116,7 @@ class Listeners:
 
 def _connects(host: Host, address: str) -> bool:
     try:
-        host.dial(address, 10250, timeout=0.05).close()
+        EgressSocket(host).dial(address, 10250).close()
     except OSError:
         return False
     return True

@@ -24,12 +24,22 @@ from ..programs import LabError, find
 from ..rbac import READ_NODES
 from ..tunnel import Tunnel
 from . import probes, web
-from .addresses import GATEWAY_POD, NODE, NODE_NETWORK, OUTSIDER, POD_NETWORK, SERVICE_NETWORK, SHARED_POD
+from .addresses import (
+    CONTROL_PLANE_POD,
+    GATEWAY_POD,
+    NODE,
+    NODE_NETWORK,
+    OUTSIDER,
+    POD_NETWORK,
+    SERVICE_NETWORK,
+    SHARED_POD,
+)
 from .kube_proxy import start_kube_proxy
 from .probes import BACKEND, HOST_BACKEND, PROBES
 from .seed import Seed
 
-_AGGREGATOR_ROUTING = "--enable-aggregator-routing"
+_AGGREGATOR_ROUTING, _SELECTOR = "--enable-aggregator-routing", "--egress-selector-config-file"
+_BALANCER, _NAT = "192.0.2.2", "198.51.100.7"
 _SERVICES = "/api/v1/namespaces/default/services"
 _NODE_RULES = f"""
 table ip lab {{
@@ -149,6 +159,22 @@ class HostedCluster:
 
     def delete_service(self, name: str) -> None:
         self.api.request("DELETE", f"{_SERVICES}/{name}")
+
+    def set_selector(self, path: str | None) -> None:
+        """Restarts the API server with that --egress-selector-config-file, or with none."""
+        flags = [flag for flag in self.api.flags if not flag.startswith(_SELECTOR)]
+        self.api.flags = [*flags, f"{_SELECTOR}={path}"] if path else flags
+        self.api.restart()
+
+    def open_udp_port(self) -> str:
+        """For WireGuard, in place of the tunnel. Returns the control plane's endpoint."""
+        seed, node = self.seed.node, self.node
+        link((seed, "wan", [_BALANCER]), (node, "wan", [_NAT]))
+        seed.ip(f"route add {_NAT} dev wan")
+        node.ip(f"route add {_BALANCER} dev wan")
+        seed.nft(f'add rule ip lab services iifname "wan" udp dport 7838 dnat to {CONTROL_PLANE_POD}\n')
+        node.nft('add rule ip lab leaving oifname "wan" masquerade\n')
+        return f"{_BALANCER}:7838"
 
     def add_pod(self, name: str, address: str) -> Host:
         """A host behind the node, where a pod would be. Kubernetes does not know of it."""

@@ -52,6 +52,12 @@ def register_webhook(api: ApiServer, name: str) -> None:
     api.request("POST", collection, {"metadata": {"name": name}, "webhooks": [webhook]})
 
 
+def register_aggregated_api(api: ApiServer) -> None:
+    served = {"group": _AGGREGATED, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100}
+    spec = served | _behind(api, "aggregated-api")
+    api.request("POST", _API_SERVICES, {"metadata": {"name": f"v1.{_AGGREGATED}"}, "spec": spec})
+
+
 def register(api: ApiServer) -> None:
     """Makes the webhooks and the aggregated API. Only a probe's request meets them."""
 
@@ -60,9 +66,7 @@ def register(api: ApiServer) -> None:
 
     for name in ("webhook", "host-webhook"):
         register_webhook(api, name)
-
-    served = {"group": _AGGREGATED, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100}
-    create(_API_SERVICES, f"v1.{_AGGREGATED}", spec=served | _behind(api, "aggregated-api"))
+    register_aggregated_api(api)
 
     schema = {"openAPIV3Schema": {"type": "object", "properties": {"servedBy": {"type": "string"}}}}
     converter = {"clientConfig": _behind(api, "conversion"), "conversionReviewVersions": ["v1"]}
