@@ -28,6 +28,7 @@ pytestmark = [pytest.mark.kubelet, pytest.mark.timeout(900)]
 
 DEFAULT = "/api/v1/namespaces/default"
 SEED_POD, WEBHOOK_PORT, ISSUER_PORT, OWN_PORTS = "10.244.0.3", 8443, 8444, range(20000, 21000)
+OWN_ETCD_PORT = 2479
 EVERYTHING = {*PROBES, "exec"}
 # All that the pod sends into the seed, or to itself, but what is its own business.
 COUNTING = f"""
@@ -40,7 +41,7 @@ table inet lab_forged {{
         udp sport 7838 accept
         tcp flags & (syn | ack) != syn accept
         tcp sport {OWN_PORTS[0]}-{OWN_PORTS[-1]} accept
-        tcp dport {{ {WEBHOOK_PORT}, {ISSUER_PORT} }} accept
+        tcp dport {{ {WEBHOOK_PORT}, {ISSUER_PORT}, {OWN_ETCD_PORT} }} accept
         oifname "lo" tcp dport 6443 accept
         counter name forged
     }}
@@ -57,6 +58,9 @@ class World(HostedCluster):
         self.issuer = Issuer(self.api, self.seed.services, SEED_POD, ISSUER_PORT)
         self.webhook = WebhookServer(self.api, self.seed.services, [SEED_POD], WEBHOOK_PORT)
         lab.defer(lambda: (self.issuer.close(), self.webhook.close()))
+        # The API server's own dials of etcd get a port that no forgery has, so that they can be told apart.
+        self.seed.node.nft(f"add rule ip lab services tcp dport {OWN_ETCD_PORT} dnat to {SEED_POD}:2379\n")
+        self.api.flags[0] = f"--etcd-servers=http://{addresses.ETCD_SERVICE[0]}:{OWN_ETCD_PORT}"
         self.api.flags += self.issuer.flags
         self._own_ports = iter(OWN_PORTS)
 
@@ -224,30 +228,32 @@ def test_no_forged_address_leads_into_the_seed_and_the_pods_own_dials_all_work(w
     assert len(forgeries.paths) > 2 * len(forgeries.places)
     before = world.forged_packets()
 
-    def attack():
+    def forge_all():
         read = forgeries.try_all()
         assert not re.search('"neighbour"|"database"|etcdserver|kubeletdnat_build_info', read)
         assert (world.forged_packets(), world.own_dials_that_fail()) == (before, [])
         return read
 
-    assert "403 kubeletdnat: that is no Node's address" in attack()
+    assert "403 kubeletdnat: that is no Node's address" in forge_all()
 
     # Down: first the far end, then the interface and its routes, and then the sidecar.
     world.node.ip("link set dev gateway down")
-    attack()
+    forge_all()
     with world.sidecar.paused():
         world.control_plane.ip(f"link delete dev {INTERFACE}")
-        attack()
+        forge_all()
     world.sidecar.kill()
-    attack()
+    forge_all()
 
     # Starting.
     world.node.ip(f"link set dev gateway up\nroute replace {addresses.GATEWAY_POD} dev gateway")
     world.start_sidecar()
     deadline = time.monotonic() + 60
-    while attack() is not None and not world.works("webhook"):
+    forge_all()
+    while not world.works("webhook"):
         assert time.monotonic() < deadline
-    attack()
+        forge_all()
+    forge_all()
     forgeries.remove()
 
 

@@ -19,7 +19,7 @@ READY = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status
 class Cluster:
     def __init__(self, lab, is_installed):
         self.api = api = ApiServer(lab.host("api"))
-        start_controllers(api.host, api, "garbagecollector")
+        start_controllers(api.host, api, "garbagecollector,nodelifecycle", "--node-monitor-grace-period=1h")
         self._stop = threading.Event()
         (kubelets := threading.Thread(target=self._be_the_kubelets, daemon=True)).start()
         lab.defer(lambda: (self._stop.set(), kubelets.join(60)))

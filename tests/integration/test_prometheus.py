@@ -45,7 +45,7 @@ CASES = {
     "KubeletDNATSocketFailing": (
         {"kubeletdnat_egress_dials_total target=none result=too-many": RISING}, {},
         "Its API server's calls to the hosted cluster fail.",
-        [{"kubeletdnat_egress_up": ONE, "kubeletdnat_egress_dials_total target=none result=unmapped": RISING}],
+        [{"kubeletdnat_egress_up": ONE, "kubeletdnat_egress_dials_total target=none result=refused": RISING}],
     ),
     "KubeletDNATNodesUnreachable": (
         {"kubeletdnat_nodes_unreachable reason=no-answer": TWO}, {"reason": "no-answer"},

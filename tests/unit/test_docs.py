@@ -30,7 +30,9 @@ def test_the_manual_has_at_most_14_pages_and_22000_words():
 
 
 def test_the_readme_lists_each_page():
-    listed = re.findall(r"^\| \[.*?\]\((docs/\S+)\)", prose(CHECKOUT / "README.md"), re.MULTILINE)
+    listed = re.findall(
+        r"^\| \[.*?\]\((docs/\S+)\)", prose(CHECKOUT / "README.md").partition("## Docs")[2], re.MULTILINE
+    )
     assert sorted(CHECKOUT / path for path in listed) == MANUAL
 
 
