@@ -112,7 +112,7 @@ class Config:
         "--install-gateways IMAGE", values.image, None,
         "install WireGuard gateways in the hosted cluster, and keep them right; implies --wireguard")
     gateway_pod: str = _flag(
-        "--gateway-pod JSON", values.json_object, "{}",
+        "--gateway-pod JSON", values.pod_fields, "{}",
         "fields for the spec of their pods, such as nodeSelector, imagePullSecrets or hostNetwork")
 
     # Netfilter

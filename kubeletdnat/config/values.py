@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from chains.addresses import (
     ANY_PORT,
@@ -127,13 +128,14 @@ def image(text: str) -> str:
     return text
 
 
-def json_object(text: str) -> str:
-    try:
-        if isinstance(json.loads(text), dict):
-            return text
-    except (ValueError, RecursionError):
-        pass
-    raise ValueError('not a JSON object such as {"hostNetwork": true}')
+def pod_fields(text: str) -> str:
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"containers": [dict(container)]} if isinstance(container.get("env", []), list):
+                return text
+            case dict(fields) if "containers" not in fields:
+                return text
+    raise ValueError('not a JSON object such as {"hostNetwork": true}, with one container at most')
 
 
 def destination(text: str) -> Destination:

@@ -222,7 +222,9 @@ class Controller:
         """After the first good round."""
         self._has_begun, gauges = True, self._metrics.gauges
         if self._mesh and self._config.role.dials:
-            tending = Tending(self._config, self._client, self._round.public_key or "")
+            tending = Tending(
+                self._config, self._client, self._round.public_key or "", self._mesh.roster.renewing
+            )
             run = partial(tending.run, lambda: self._round.desired, partial(self._metrics.failed, "install"))
             self._threads.start("gateways", partial(run, self._health.pulse("gateways")))
         if self._config.events:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # A webhook that is out of reach may hold each write this long.
 TIMEOUT = 35.0
 _RESTARTED = "kubectl.kubernetes.io/restartedAt"
+_IMMUTABLE = re.compile("field is immutable|cannot change roleRef")
 _ACCOUNT = "kubeletdnat.io/account"
 # Of a ServiceAccount. Controllers add these.
 _LEFT_ALONE = ("secrets", "imagePullSecrets")
@@ -35,18 +37,20 @@ class Installer:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._right: dict[str, Object] = {}  # by path, as the API server has it when it is as we want
+        self._account = ""  # its UID
 
     def mend(self, session: Session, may_write: Callable[[], bool]) -> None:
         """Raises ApiError. It stops at a failure, so no right is granted without what narrows it."""
-        account = ""
         for wanted in objects.wanted(self._config):
             if wanted["kind"] == "Deployment":
                 # The pods' tokens end with their account, so a new one needs new pods.
-                wanted["spec"]["template"]["metadata"]["annotations"][_ACCOUNT] = account
+                wanted["spec"]["template"]["metadata"]["annotations"][_ACCOUNT] = self._account
             if not may_write():
                 return
             uid = self._mend(session, wanted)["metadata"]["uid"]
-            account = uid if wanted["kind"] == "ServiceAccount" else account
+            if wanted["kind"] == "ServiceAccount" and uid != self._account:
+                self._account = uid
+                self._right.clear()
 
     def _mend(self, session: Session, wanted: Object) -> Object:
         path = objects.path(wanted)
@@ -61,12 +65,12 @@ class Installer:
             # Only the API server knows its defaults, and what admission adds.
             rehearsed = _call(session, "PUT", path, replacement, dryRun="All")
         except ApiError as error:
-            if error.status != 422:
+            if error.status != 422 or not _IMMUTABLE.search(str(error)):  # a policy refuses with 422 too
                 raise
             # If it is our own object that is invalid, this raises, and the one that works stays.
             with contextlib.suppress(ConflictError):
                 _call(session, "POST", objects.collection(wanted), wanted, dryRun="All")
-            _call(session, "DELETE", path)  # it differs in a field that cannot change
+            _call(session, "DELETE", path)
             return self._write(session, "POST", wanted, "put back")
         if _essence(rehearsed) != _essence(live):
             return self._write(session, "PUT", replacement, "updated")

@@ -30,6 +30,8 @@ def wanted(config: Config) -> list[Object]:
     for container in (*pod.get("initContainers", ()), *pod["containers"]):
         container["image"] = config.gateway_image
         container["env"] += ours
+    for container, given in zip(pod["containers"], fields.pop("containers", ()), strict=False):
+        container |= given | {"env": container["env"] + given.get("env", [])}
     pod |= fields
     return [*shipped["objects"], deployment]
 

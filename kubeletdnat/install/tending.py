@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from kubeletdnat.cluster.api.backoff import Backoff
 from kubeletdnat.cluster.api.client import Client
+from kubeletdnat.cluster.member import Member
 from kubeletdnat.config import Config
 from kubeletdnat.errors import ApiError, FailureLog
 from kubeletdnat.install.installer import Installer
@@ -22,8 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Tending:
-    def __init__(self, config: Config, client: Client, key: str) -> None:
-        self._config, self._client, self._key = config, client, key
+    def __init__(
+        self, config: Config, client: Client, key: str, renewing: Callable[[], list[Member]]
+    ) -> None:
+        """`renewing` gives the members whose Leases are current."""
+        self._config, self._client, self._key, self._renewing = config, client, key, renewing
         self._period = min(_LONGEST_PERIOD, config.resync_period / 2)
         self._installer, self._placement = Installer(config), Placement(client, config.member_namespace)
         self._backoff = Backoff()
@@ -46,10 +50,11 @@ class Tending:
 
     def _is_newest(self, desired: Desired) -> bool:
         """By the API server's clock. Version 0.1, which announces no settings, does none of this."""
+        alive = {each.name for each in self._renewing()}  # gateways vouch for a dead one for minutes
         rivals = [
             each
             for each in desired.replicas.values()
-            if each.settings and not each.report.is_leaving
+            if each.settings and each.name in alive and not each.report.is_leaving
             if each.installs or not self._config.gateway_image
         ]
         newest = max(rivals, key=lambda each: (each.created or "~", each.name), default=None)

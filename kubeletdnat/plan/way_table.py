@@ -55,7 +55,8 @@ class WayTable:
         remote = self._remote[choice.lane]
         served, unserved = (remote, ()) if known else ((), remote)
         trouble = trouble or str(mesh.why_unreached or "")
-        return Outlook(self._routed + served, unserved, is_listed, in_use and in_use.address, trouble)
+        gateway = in_use and in_use.address
+        return Outlook(self._routed + served, unserved, is_listed, gateway, trouble, not mesh.needs_agents)
 
     def _claim_names(self, node: str) -> set[str]:
         """Returns those that it had and has. Its own name is always its own."""

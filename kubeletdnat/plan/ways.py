@@ -29,6 +29,7 @@ class Outlook(NamedTuple):
     is_listed: bool = False  # until the Nodes are, an unknown address may yet be one's
     gateway: Address | None = None  # the one in use, once it has answered
     trouble: str = ""  # why the tunnel carries nothing, if we know
+    awaits_gateways: bool = False  # or else agents alone serve us
 
 
 class Way(NamedTuple):
@@ -53,8 +54,9 @@ def find(entries: Mapping[Key, Entry], outlook: Outlook, host: str, port: int) -
     # Before a Node's other ports, or one that lists a Service's address would get that Service's calls.
     if to := remap_address(address, outlook.remaps):
         return Way(Kind.NETWORK, to)
-    if to := entries.get(Destination(address)):
+    is_unserved = remap_address(address, outlook.unserved)
+    if not (is_unserved and outlook.awaits_gateways) and (to := entries.get(Destination(address))):
         return Way(Kind.NODE, why_not=to) if isinstance(to, str) else Way(Kind.NODE, to)
-    if remap_address(address, outlook.unserved):
+    if is_unserved:
         return Way(Kind.NETWORK, why_not=outlook.trouble or "no gateway leads there")
     return Way(Kind.NONE, why_not="that is no Node's address, and lies in no remote network")

@@ -63,9 +63,12 @@ class Roster:
         """All who hold an address: the dead too while they are announced."""
         return self.alive() + [one for each in self._directories.values() for one in each.members.values()]
 
+    def renewing(self) -> list[Member]:
+        return [member for liveness in self._liveness.values() for member in liveness.renewing()]
+
     def is_heard_by_another(self, key: str) -> bool:
         """The word of one that is overdue itself does not count, or the dead would keep each other."""
-        return any(key in one.report.hears for each in self._liveness.values() for one in each.renewing())
+        return any(key in one.report.hears for one in self.renewing())
 
     def keep_expiring(self, alive: Callable[[float], None], bury: Callable[[Member], None]) -> None:
         while True:

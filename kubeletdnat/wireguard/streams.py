@@ -3,11 +3,12 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from chains.addresses import Address, host_network
-from chains.conntrack import Conntrack
+from chains.conntrack import Conntrack, Suspects
+from chains.errors import KernelError
 from kubeletdnat.config import Config
 from kubeletdnat.host import sockets
 from kubeletdnat.host.sockets import Stream
@@ -74,6 +75,11 @@ class Streams:
         """Begun before the refusal, a connect keeps an address that may lead elsewhere after a move."""
         waiting = (each for each in sockets.connects() if each.far in desired.refused)
         sockets.reset(waiting, "the connects to a refused node")
+        # So does its conntrack entry, for the next connect from that port.
+        suspects = Suspects([each.address for each in desired.refused])
+        with suppress(KernelError, OSError):  # the step `conntrack` says why
+            for family in desired.frame.families:
+                sum(self._conntrack.sweep(family, lambda each: each.dialled in desired.refused, suspects))
 
     @contextmanager
     def moving(self, desired: Desired, before: Before) -> Iterator[None]:

@@ -17,6 +17,7 @@ from tests.lab.programs import find
 
 TAKES = yaml.safe_load((MANIFESTS / "chart/files/flags.yaml").read_text())
 DECIDED_BY_THE_CHART = {"role", "wireguard", "member-namespace", "metrics-address", "node-name"}
+DECIDED_BY_THE_CHART |= {"egress-socket", "install-gateways", "gateway-pod"}  # it refuses them
 PODS = {
     "gateways": {"role": "gateway", "wireguard": "true"},
     "mesh": {"role": "node", "wireguard": "true", "node-name": "worker"},

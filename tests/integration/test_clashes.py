@@ -170,6 +170,34 @@ def test_a_connect_that_waits_out_a_failover_does_not_reach_the_next_gateways_no
     assert world.unreached() == []
 
 
+def test_a_connect_from_the_port_of_one_that_gave_up_does_not_reach_the_next_gateways_node(lab, api):
+    """It would inherit the other's conntrack entry, and so its translation."""
+    world = Clashes(lab, api)
+    odd = world.start_odd_gateway()
+    eventually(lambda: world.answering(world.without), equals=2)
+    world.gateway.filter("forward", "tcp dport 10250 drop")
+
+    def is_ever_answered(port):
+        for _ in range(5000):
+            with world.without.host.socket() as connection:
+                connection.bind(("", port))
+                connection.settimeout(0.005)
+                try:
+                    connection.connect((NODES["c-old"], 10250))
+                except (TimeoutError, ConnectionAbortedError):
+                    continue
+                except ConnectionRefusedError:
+                    return False
+                return True
+        raise AssertionError("it was never refused")
+
+    with ThreadPoolExecutor(4) as threads:
+        answered = threads.map(is_ever_answered, range(40000, 40004))
+        world.gateway.set_cable("down")
+        assert list(answered) == [False] * 4
+    world.wait_for_move_to(odd)
+
+
 def test_a_restarted_sidecar_keeps_its_questions_while_it_waits_for_the_nodes(lab, api):
     world = Clashes(lab, api)
     replica = world.without

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from tests.lab import consistently, eventually, manifests
+from tests.lab.accounts import BINDINGS, POLICIES
 from tests.lab.egress import SOCKET
+from tests.lab.gateways import Gateways
 from tests.lab.mesh import LEASES
 from tests.lab.webhooks import VALIDATING, CatchAll
 
@@ -87,6 +89,14 @@ def test_each_object_that_is_deleted_or_edited_is_put_back_and_cleanup_leaves_no
         api.request("PATCH", path, EDITS[path.rpartition("/")[0]])
         eventually(lambda: installed(api), 30, equals=right)
 
+    # The pods' tokens went with the account that was deleted, so there must be new pods.
+    account = api.request(
+        "GET", DEPLOYMENT.replace("apis/apps", "api").replace("deployments", "serviceaccounts")
+    )
+    assert account["metadata"]["uid"] in str(api.request("GET", DEPLOYMENT)["spec"]["template"])
+    api.request("DELETE", f"/api/v1/namespaces/kube-system/serviceaccounts/{account['metadata']['name']}")
+    eventually(lambda: account["metadata"]["uid"] not in str(api.request("GET", DEPLOYMENT)["spec"]), 30)
+
     # With a field that cannot change.
     other = api.request("GET", path := f"{_RBAC}/clusterrolebindings/kubeletdnat-wireguard-gateway-installed")
     other |= {"metadata": {"name": other["metadata"]["name"]}, "roleRef": other["roleRef"] | {"name": "view"}}
@@ -130,6 +140,37 @@ def test_a_refused_install_is_named_by_the_log_and_by_doctor_and_is_made_once_it
     eventually(lambda: DEPLOYMENT in installed(api), 30)
 
 
+def test_a_policy_that_refuses_updates_costs_no_gateway(api, start):
+    start()
+    eventually(lambda: DEPLOYMENT in installed(api), 30)
+    rule = {"apiGroups": ["apps"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["*"]}
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}
+    api.request("POST", POLICIES, {"metadata": {"name": "frozen"}, "spec": policy})
+    binding = {"policyName": "frozen", "validationActions": ["Deny"]}
+    api.request("POST", BINDINGS, {"metadata": {"name": "frozen"}, "spec": binding})
+    label = "label", "deployments", "--all", "--namespace=kube-system", "a=b", "--dry-run=server"
+    eventually(lambda: api.kubectl(*label, check=False).returncode, 30)
+    stored, new = api.request("GET", DEPLOYMENT), start(NEW)
+    eventually(lambda: "frozen" in str(new.logs(msg="cannot install the gateways")), 30)
+    assert api.request("GET", DEPLOYMENT) == stored
+
+
+def test_when_the_newest_replica_dies_another_takes_over_though_gateways_still_vouch_for_it(lab, api, start):
+    world = Gateways.of(lab, api, replicas=2, gateways=1)
+    world.names_networks, world.gateways[0].extra_flags = False, ["--member-ttl=4s"]
+    world.gateways[0].start()
+    for replica, version in zip(world.replicas, (OLD, NEW), strict=True):
+        replica.use_socket()
+        own = ["--kubeconfig", api.admin_kubeconfig, "--member-ttl=4s", "--resync-period=500ms"]
+        replica.start(*own, "--install-gateways", version).wait_ready()
+        eventually(lambda one=version: DEPLOYMENT in installed(api) and image(api) == one, 30)
+        consistently(lambda one=version: image(api) == one, 1)
+    world.wait_connected()
+    eventually(lambda: world.replicas[1].key in str(world.gateway_leases()), 30)
+    world.replicas[1].agent.kill()
+    eventually(lambda: image(api), 20, equals=OLD)
+
+
 def test_a_bad_field_for_the_pods_leaves_the_deployment_that_works(api, start):
     start()
     eventually(lambda: DEPLOYMENT in installed(api), 30)
@@ -154,7 +195,7 @@ def test_an_installed_gateway_joins_unprivileged_and_can_touch_no_other_lease(la
     host.sidecar(*container["args"][1:], "--kubeconfig", kubeconfig, env=settings)
     eventually(lambda: replica.metrics()["kubeletdnat_gateways"], 30)
     (seen,) = json.loads(replica.host.kubeletdnat("status", "-o", "json").stdout)["gateways"]
-    assert not seen["otherFlags"]
+    assert "otherFlags" not in seen
 
     def refusal(verb, name, labels):
         metadata = {"name": name, "namespace": "kube-system", "labels": labels}

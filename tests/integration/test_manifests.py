@@ -7,7 +7,8 @@ import yaml
 
 from kubeletdnat.plan.topology import DEFAULT_PORT
 from tests.lab import consistently, eventually, manifests
-from tests.lab.accounts import BOARDS, GATEWAYS, LEASES, REPLICAS, Accounts
+from tests.lab.accounts import BOARDS, GATEWAYS, LEASES, REPLICAS, Accounts, refusal
+from tests.lab.client import Client
 from tests.lab.manifests import MANIFESTS, NAMESPACE, build, of_kind
 from tests.lab.programs import LabError
 
@@ -87,8 +88,8 @@ def test_every_built_in_kind_passes_a_strict_dry_run(api, everything):
     assert result.stdout.count("(server dry run)") == len(built_in)
 
     misspelt = json.loads(json.dumps(built_in).replace("readOnlyRootFilesystem", "readonlyRootFilesystem"))
-    refusal = manifests.kubectl(api, of_kind(misspelt, "DaemonSet"), *dry_run, check=False)
-    assert "readonlyRootFilesystem" in refusal.stderr
+    result = manifests.kubectl(api, of_kind(misspelt, "DaemonSet"), *dry_run, check=False)
+    assert "readonlyRootFilesystem" in result.stderr
 
 
 def test_no_file_is_left_out_of_the_parts():
@@ -233,15 +234,17 @@ def test_the_sidecar_may_only_add_tolerations_to_a_pod_that_has_no_node(api, acc
         pod = {"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a"}]} | place}
         api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/pods", pod)
 
-    def refusal(name, path, value):
-        patch = json.dumps([{"op": "add", "path": path, "value": value}])
-        command = ["patch", "pod", name, "--type=json", f"--patch={patch}", "--dry-run=server"]
-        return api.kubectl(*command, f"--namespace={NAMESPACE}", "--as=kubeletdnat", check=False).stderr
+    authority = api.authority
+    sidecar = Client(api.host, api.address, api.port, authority.certificate, authority.issue("kubeletdnat"))
+
+    def refused(name, path, value):
+        patch = [{"op": "add", "path": path, "value": value}], "application/json-patch+json"
+        return refusal(sidecar, "PATCH", f"/api/v1/namespaces/{NAMESPACE}/pods/{name}?dryRun=All", *patch)
 
     toleration = "/spec/tolerations/-", {"key": "a", "operator": "Exists"}
-    eventually(lambda: "may only add tolerations" in refusal("placed", *toleration), 30)
-    assert "may only add tolerations" in refusal("waiting", "/spec/containers/0/image", "other")
-    assert refusal("waiting", *toleration) == ""
+    eventually(lambda: "may only add tolerations" in refused("placed", *toleration), 30)
+    assert "may only add tolerations" in refused("waiting", "/spec/containers/0/image", "other")
+    assert refused("waiting", *toleration) == ""
 
 
 @pytest.mark.parametrize("part", RIGHTS)

@@ -206,10 +206,10 @@ def test_each_alert_links_to_its_own_section():
 
 
 def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab, api):
-    world = Gateways.of(lab, api, gateways=1)
-    world.replicas[0].use_socket()
-    _, sidecar = world.start("--probe-period", "1m")
-    prometheus = Prometheus(sidecar)
+    world = Gateways.of(lab, api, replicas=2, gateways=1)
+    egress = world.replicas[1].use_socket()
+    _, sidecar, with_socket = world.start("--probe-period", "1m")
+    prometheus, of_the_socket = Prometheus(sidecar), Prometheus(with_socket)
     # A quantile has no value until something is observed between two scrapes.
     api.add_node("second", "10.1.1.12", ready=False)
     (files,) = of_kind(build("monitoring"), "ConfigMap")
@@ -217,7 +217,11 @@ def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab,
     variables = {"$namespace": "hosted", "$pod": ".*", "$__rate_interval": "5m"}
 
     def values(expression):
-        series = prometheus.query(re.sub(r"\$\w+", lambda name: variables[name[0]], expression))
+        if is_of_the_socket := "_egress_" in expression:
+            egress.ask("worker")
+        series = (of_the_socket if is_of_the_socket else prometheus).query(
+            re.sub(r"\$\w+", lambda name: variables[name[0]], expression)
+        )
         return [value for _, value in series]
 
     def has_data(expression):
@@ -240,7 +244,7 @@ def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab,
     for rule in rules():
         selectors = re.findall(r"\b(?:up|kubeletdnat_\w+)(?:\{.*?\})?", rule["expr"])
         assert selectors, rule["alert"]
-        # Only the replica is scraped.
+        # Only replicas are scraped.
         queries += [selector.replace('role="gateway"', 'role="control-plane"') for selector in selectors]
     eventually(lambda: list(itertools.filterfalse(has_data, queries)), 120, equals=[])
 

@@ -1,5 +1,6 @@
 """The egress socket's parser, and the ways that the plan gives it."""
 
+import json
 import random
 from ipaddress import ip_address, ip_network
 
@@ -97,6 +98,24 @@ def test_a_node_cannot_take_anothers_name_or_a_services_other_ports():
     assert find(desired.ways, desired.outlook, "10.96.0.9", 443).address == ip_address("250.96.0.9")
 
 
+def test_nor_does_it_get_a_services_calls_while_there_is_no_gateway():
+    thief = Node("thief", "2020", True, (NodeAddress("InternalIP", "10.96.0.9"),), 10250)
+    desired = Planner(configured(egress_socket="/s", gateway_image="image"), "key").update(observed([thief]))
+    assert find(desired.ways, desired.outlook, "10.96.0.9", 443).address is None
+    assert find(desired.ways, desired.outlook, "10.96.0.9", 10250).address
+
+
+def test_fields_for_the_gateways_container_join_its_own():
+    added = {"name": "KUBELETDNAT_MASTER", "value": "https://192.0.2.1"}
+    fields = {"containers": [{"env": [added], "resources": {}}], "nodeSelector": {"a": "b"}}
+    pod = objects.wanted(configured(gateway_image="image", gateway_pod=json.dumps(fields)))[-1]["spec"][
+        "template"
+    ]["spec"]
+    (container,) = pod["containers"]
+    assert (container["image"], container["resources"], pod["nodeSelector"]) == ("image", {}, {"a": "b"})
+    assert container["env"][-1] == added != container["env"][0]
+
+
 def test_both_ends_derive_the_same_mapping_when_nobody_names_a_network():
     """It is a stored format."""
     replica = configured(egress_socket="/s", gateway_image="image")
@@ -133,6 +152,7 @@ def test_installed_gateways_map_as_their_replica_does(flags):
         ({"egress_socket": "/" + "a" * 107}, "up to 107 bytes"),
         ({"gateway_image": "an image"}, "not an image"),
         ({"gateway_image": "image", "gateway_pod": "[]"}, "not a JSON object"),
+        ({"gateway_image": "image", "gateway_pod": '{"containers": {}}'}, "not a JSON object"),
         ({"gateway_image": "image", "role": "gateway"}, "is for a control plane"),
     ],
 )

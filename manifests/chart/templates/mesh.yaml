@@ -1,6 +1,6 @@
 {{- if .Values.mesh.enabled }}
 {{- $name := "kubeletdnat-node" }}
-{{- $volumes := list "kubeletdnat-run" "key" (.Values.wireguardGo | ternary "tun" "") }}
+{{- $volumes := list "key" (.Values.wireguardGo | ternary "tun" "") }}
 {{ include "kubeletdnat.account" (dict "root" . "name" $name) }}
 ---
 {{ .Files.Get "files/node-admission.yaml" }}
