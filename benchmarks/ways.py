@@ -62,7 +62,7 @@ class Ways:
     def wireguard(self) -> tuple[Way, Way]:
         """With rules alone and with the socket. They are two replicas of the same gateways."""
         world = self.world
-        (plain,), self.socket_replica = world.replicas, world.add_replica()
+        plain, self.socket_replica = world.replicas[0], world.add_replica()
         self.socket_replica.use_socket()
         world.start("--extra-port", PORT)
         flags = {plain: [], self.socket_replica: [f"--egress-selector-config-file={SELECTOR}"]}

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from kubeletdnat.egress import protocol
 from kubeletdnat.errors import FailureLog, InputError
+from kubeletdnat.host.scheduling import batched
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.ways import Entry, Key, Outlook
 
@@ -50,7 +51,7 @@ class Keeper:
         while True:
             feed, fed = socket.socketpair()
             with feed:
-                with fed:
+                with fed, batched():
                     relay = self._start(fed)
                 try:
                     self._keep_feeding(feed, alive)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from chains.errors import KernelError, UnavailableError
 from chains.process import Output, find_tool, run_tool
 from kubeletdnat.host.netlink import Netlink
+from kubeletdnat.host.scheduling import batched
 
 _START_SECONDS = 15.0
 _ANSWER_SECONDS = 10.0  # it may be busy with handshakes, on a tenth of a core
@@ -37,14 +38,15 @@ class WireguardGo:
         self._reap()
         with open(os.memfd_create("wireguard-go", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w+b") as said:
             try:
-                self._child = child = subprocess.Popen(
-                    [tool, "--foreground", self._interface],
-                    stdin=subprocess.DEVNULL,
-                    stdout=said,
-                    stderr=said,
-                    start_new_session=True,
-                    env=_environment(carries_pods),
-                )
+                with batched():
+                    self._child = child = subprocess.Popen(
+                        [tool, "--foreground", self._interface],
+                        stdin=subprocess.DEVNULL,
+                        stdout=said,
+                        stderr=said,
+                        start_new_session=True,
+                        env=_environment(carries_pods),
+                    )
             except OSError as error:
                 raise KernelError(f"cannot run wireguard-go: {error.strerror}") from error
             deadline = time.monotonic() + _START_SECONDS

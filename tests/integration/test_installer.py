@@ -197,8 +197,8 @@ def test_an_installed_gateway_joins_unprivileged_and_can_touch_no_other_lease(la
     (seen,) = json.loads(replica.host.kubeletdnat("status", "-o", "json").stdout)["gateways"]
     assert "otherFlags" not in seen
 
-    def refusal(verb, name, labels):
-        metadata = {"name": name, "namespace": "kube-system", "labels": labels}
+    def refusal(verb, name, labels, **more):
+        metadata = {"name": name, "namespace": "kube-system", "labels": labels, **more}
         lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
         user = f"--as=system:serviceaccount:kube-system:{pod['serviceAccountName']}"
         return manifests.kubectl(api, [lease], verb, user, "--dry-run=server", check=False).stderr
@@ -206,6 +206,8 @@ def test_an_installed_gateway_joins_unprivileged_and_can_touch_no_other_lease(la
     ours = {"kubeletdnat.io/gateway": "true"}
     eventually(lambda: "may write only" in refusal("create", "kube-scheduler", ours), 30)
     assert refusal("create", "kubeletdnat-any", ours) == ""
-    api.request("POST", LEASES, {"metadata": {"name": "kube-scheduler"}})
-    assert "may write only" in refusal("replace", "kube-scheduler", ours)
+    stored = api.request("POST", LEASES, {"metadata": {"name": "kube-scheduler"}})["metadata"]
+    assert "may write only" in refusal(
+        "replace", "kube-scheduler", ours, resourceVersion=stored["resourceVersion"]
+    )
     assert "may write only" in refusal("delete", "kube-scheduler", ours)

@@ -1,6 +1,7 @@
 """Which link is in use, and the limits under which wireguard-go runs."""
 
 import json
+import os
 import socket
 
 import pytest
@@ -102,3 +103,5 @@ def test_wireguard_go_has_limits_that_the_environment_overrides(needs_wireguard_
     assert limits(replica) == {"GOGC=25", "GOMEMLIMIT=", "GOMAXPROCS=1"}
     assert limits(node) == {"GOGC=25", "GOMEMLIMIT=", "GOMAXPROCS="}
     assert limits(gateway) == {"GOGC=25", "GOMEMLIMIT=1GiB", "GOMAXPROCS=4"}
+    assert "SCHED_BATCH" in replica.host.run("chrt", "--pid", *replica.helpers()).stdout
+    assert os.sched_getscheduler(replica.agent.pid) == os.SCHED_OTHER
