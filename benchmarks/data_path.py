@@ -51,9 +51,8 @@ def measure(results: Results, konnectivity: Path | None, nodes: int) -> None:
         speed = _in_turns(ways, partial(_downloads, 1, _ALONE_SECONDS))
         many = partial(_downloads, _AT_ONCE, _TOGETHER_SECONDS)
         # One round of the VPN's takes as long as all of another's.
-        together = _in_turns({name: ways[name] for name in ways if name != _VPN}, many) | {
-            _VPN: many(ways[_VPN].api)
-        }
+        together = _in_turns({name: way for name, way in ways.items() if name != _VPN}, many)
+        together[_VPN] = many(ways[_VPN].api)
         stalled = {name: _beside_a_stalled_download(way.api) for name, way in ways.items()}
         peaks = {name: (_peak(way.near), _peak(way.far)) for name, way in ways.items()}
         _report_speed(results, small, speed, together)
