@@ -153,7 +153,7 @@ def test_a_node_with_an_agent_is_reached_directly_and_the_rest_by_a_gateway(lab,
 
 @pytest.mark.parametrize("backend", LAYOUTS)
 def test_the_gateway_forwards_only_what_is_listed_and_only_once_it_can(lab, api, backend):
-    world = Gateways.of(lab, api, gateways=1, remote=False)
+    world = Gateways.of(lab, api, (4, 6), gateways=1, remote=False)  # IPv6 needs a writable /proc/sys
     (replica,), (gateway,), (worker,) = world.replicas, world.gateways, world.workers
     stranger = lab.host("stranger")
     world.cluster.plug(stranger, 99)
@@ -170,7 +170,7 @@ def test_the_gateway_forwards_only_what_is_listed_and_only_once_it_can(lab, api,
     assert gateway.host.ask(address) == "stranger"
     assert replica.host.ask(address) is None
     # Nor does anything get in, from the gateway or through it.
-    (inside,) = replica.tunnel_addresses()
+    inside, _ = replica.tunnel_addresses()
     worker.host.ip(f"route add {inside} via {gateway.address}")
     assert [caller.ask(inside) for caller in (gateway.host, worker.host)] == [None, None]
 
