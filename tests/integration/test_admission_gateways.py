@@ -16,11 +16,12 @@ OTHERS = {
     "stranger": {"other": "true"},
     "bare": None,
 }
+OURS = f"{LEASES}/kubeletdnat-"  # the policy refuses any other name, whatever the labels
 BY_POLICY, BY_ROLE = "a gateway may write only Leases", "cannot "
 
 
 def lease(name, labels, version=""):
-    metadata = {"name": name, "labels": labels, "resourceVersion": version}
+    metadata = {"name": f"kubeletdnat-{name}", "labels": labels, "resourceVersion": version}
     return {"metadata": metadata, "spec": {"holderIdentity": f"after-{version}"}}
 
 
@@ -48,21 +49,23 @@ def test_a_gateway_writes_gateways_leases_and_can_neither_forge_change_nor_delet
     for name, labels in OTHERS.items():
         for request in (
             ("POST", LEASES, lease("forged", labels)),
-            ("PUT", f"{LEASES}/forged", lease("forged", labels)),  # which creates a Lease too
-            ("PUT", f"{LEASES}/own", lease("own", labels, own)),
-            ("PUT", f"{LEASES}/{name}", lease(name, labels, versions[name])),
-            ("PUT", f"{LEASES}/{name}", lease(name, GATEWAY, versions[name])),
-            ("DELETE", f"{LEASES}/{name}"),
+            ("PUT", f"{OURS}forged", lease("forged", labels)),  # which creates a Lease too
+            ("PUT", f"{OURS}own", lease("own", labels, own)),
+            ("PUT", f"{OURS}{name}", lease(name, labels, versions[name])),
+            ("PUT", f"{OURS}{name}", lease(name, GATEWAY, versions[name])),
+            ("DELETE", f"{OURS}{name}"),
         ):
             assert BY_POLICY in refusal(gateway, *request), request
     for request in (
-        ("PATCH", f"{LEASES}/replica", {"spec": {"holderIdentity": "other"}}),
+        ("PATCH", f"{OURS}replica", {"spec": {"holderIdentity": "other"}}),
         ("DELETE", LEASES),
         ("POST", LEASES.replace(NAMESPACE, "kube-system"), lease("elsewhere", GATEWAY)),
     ):
         assert BY_ROLE in refusal(gateway, *request), request
     assert api.request("GET", LEASES)["items"] == before
 
-    gateway.request("PUT", f"{LEASES}/own", lease("own", GATEWAY, own))
-    gateway.request("DELETE", f"{LEASES}/own")
-    assert {each["metadata"]["name"] for each in api.request("GET", LEASES)["items"]} == set(OTHERS)
+    gateway.request("PUT", f"{OURS}own", lease("own", GATEWAY, own))
+    gateway.request("DELETE", f"{OURS}own")
+    assert {each["metadata"]["name"] for each in api.request("GET", LEASES)["items"]} == {
+        f"kubeletdnat-{name}" for name in OTHERS
+    }

@@ -247,6 +247,17 @@ def objects_at(version, path, folder):
     }
 
 
+# Each has its upgrade step in the changelog.
+BUDGET = "PodDisruptionBudget", "kubeletdnat-wireguard-gateway"
+REMOVED = {
+    "vpn/cluster": {("Deployment", "kubeletdnat-gateway", "forwarding")},
+    "gateways/cluster": {
+        ("Deployment", BUDGET[1], "forwarding"),
+        *((*BUDGET, each) for each in (None, BUDGET[0])),
+    },
+}
+
+
 def test_each_kustomize_path_still_builds_the_same_objects(tmp_path):
     root = release.tree(OLD) / "manifests"
     paths = [file.parent.relative_to(root) for file in root.rglob("kustomization.yaml")]
@@ -254,7 +265,7 @@ def test_each_kustomize_path_still_builds_the_same_objects(tmp_path):
     for path in paths:
         old, new = (objects_at(version, path, tmp_path / version / path) for version in VERSIONS)
         assert old
-        assert old - new == set(), path
+        assert old - new == REMOVED.get(str(path), set()), path
 
 
 ALL_PODS = {"gateways": {"enabled": True}, "mesh": {"enabled": True}, "vpn": {"enabled": True}}
@@ -293,9 +304,9 @@ def test_each_value_of_the_chart_has_the_same_effect():
     (old_plain, old), (new_plain, new) = (
         [rendered(version, values) for values in (ALL_PODS, OTHER_VALUES)] for version in VERSIONS
     )
-    assert old_plain.keys() <= new_plain.keys()
+    assert old_plain.keys() - new_plain.keys() == {BUDGET}
     assert old.keys() - old_plain.keys() <= new.keys() - new_plain.keys()
     assert old_plain.keys() - old.keys() <= new_plain.keys() - new.keys()
-    effects = {key: old[key] - old_plain[key] for key in old.keys() & old_plain.keys()}
+    effects = {key: old[key] - old_plain[key] for key in old.keys() & old_plain.keys() - {BUDGET}}
     assert (".spec.replicas", 3) in effects["Deployment", "kubeletdnat-wireguard-gateway"]
     assert {key: effects[key] - new[key] for key in effects} == {key: set() for key in effects}

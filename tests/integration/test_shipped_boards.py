@@ -27,7 +27,8 @@ def may(client, *request):
 
 def shipped(name):
     """A policy like the boards."""
-    board, _ = of_kind(build("bases/member-rbac"), "ValidatingAdmissionPolicy")
+    found = of_kind(build("bases/member-rbac"), "ValidatingAdmissionPolicy")
+    (board,) = (each for each in found if each["metadata"]["name"] == REPLICAS)
     return board | {"metadata": {"name": name}}
 
 
@@ -53,7 +54,7 @@ def test_each_account_reads_its_boards_writes_its_own_and_touches_no_other_polic
     with Accounts(api) as accounts:
         accounts.install(build("mesh/cluster"))
         accounts.install(build("gateways/cluster"))
-        guards = {"kubeletdnat-node", "kubeletdnat-wireguard-gateway"}
+        guards = {"kubeletdnat-member", "kubeletdnat-node", "kubeletdnat-wireguard-gateway"}
         assert policies(api).keys() == {*BOARDS, *guards}
         names = [*policies(api), "new"]
 
