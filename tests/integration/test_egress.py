@@ -44,7 +44,8 @@ def test_it_leads_to_any_port_of_any_address_or_name_of_a_node_and_no_rule_captu
     api.set_status("worker", addresses=addresses("worker", [NODE, "fd00:1::11"], PUBLIC) + more)
     egress.start()
 
-    names = NODE, PUBLIC, "fd00:1::11", "worker", "Worker.", "ip-10-1-1-11.internal"
+    # The first waits until the relay has the Nodes. Until then the second would go by its remote network.
+    names = PUBLIC, NODE, "fd00:1::11", "worker", "Worker.", "ip-10-1-1-11.internal"
     for name in names:
         assert (egress.ask(name, timeout=5), egress.ask(name, 80, timeout=5)) == ("worker", "worker"), name
     assert egress.ask("10.244.1.2", 8080, timeout=5) == "pod"
