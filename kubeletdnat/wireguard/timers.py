@@ -27,8 +27,9 @@ LONGEST_TRIAL_TRIP = LONGEST_ANSWER / 2
 IDLE_CENSUS_PERIOD, CENSUS_PERIOD = 10.0, 1.0
 # A move of allowed IPs from a gateway that works waits for a moment between two requests.
 LONGEST_WAIT_FOR_QUIET, QUIET_CENSUS_PERIOD = 2.0, 0.01
-# For the rules of another lane, and for each of them.
-RULES_PATIENCE, PATIENCE_PER_RULE = 1.0, 0.0002
+# For the rules of another lane, and for each of them. Giving up resets streams, and a throttled pod is slow.
+# A connect that waits sends its SYN again after 1 s and 3 s, so less would not serve it sooner.
+RULES_PATIENCE, PATIENCE_PER_RULE = 2.0, 0.0002
 
 # A gateway's search. It misses a replica whose checks have stopped, or else one that has not even sent the
 # keepalive with which WireGuard answers a nudge.
