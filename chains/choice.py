@@ -6,7 +6,7 @@ from chains.backend import Backend
 from chains.errors import KernelError, NotPermittedError, UnavailableError
 from chains.iptables.backend import Iptables
 from chains.nftables.backend import Nftables
-from chains.ruleset import Frame
+from chains.ruleset import Frame, RouterFrame
 
 
 class Choice(NamedTuple):
@@ -17,6 +17,8 @@ class Choice(NamedTuple):
 
 def every_backend(frame: Frame, max_chain_rules: int) -> list[Backend]:
     """Best first."""
+    if isinstance(frame, RouterFrame):
+        return [Nftables(frame)]
     return [Nftables(frame), *(Iptables(variant, frame, max_chain_rules) for variant in ("nft", "legacy"))]
 
 

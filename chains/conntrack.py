@@ -12,12 +12,12 @@ from chains.addresses import ANY_PORT, SOCKET_FAMILY, Address, Destination
 from chains.netlink import ATTRIBUTE, NESTED, Socket, attribute, decode
 from chains.nfnetlink import FAMILY
 
-_USE = "use the conntrack table"
-_GET, _DELETE, _GET_STATS = (1 << 8 | number for number in (1, 2, 5))
+USE = "use the conntrack table"
+NEW, GET, DELETE, _GET_STATS = (1 << 8 | number for number in (0, 1, 2, 5))
 _ENTRIES = 1
-_ORIGINAL, _STATUS, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 3, 12, 18, 25, 26
-_SEEN_REPLY = 1 << 1
-_UNANSWERED = attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, _SEEN_REPLY.to_bytes(4))
+ORIGINAL, REPLY, STATUS, _ID, _ZONE, _FILTER, _STATUS_MASK = 1, 2, 3, 12, 18, 25, 26
+SEEN_REPLY = 1 << 1
+_UNANSWERED = attribute(STATUS, bytes(4)) + attribute(_STATUS_MASK, SEEN_REPLY.to_bytes(4))
 _BY_DESTINATION = attribute(NESTED | _FILTER, attribute(1, struct.pack("=I", 1 << 1)))
 # For each filter the kernel walks all of the machine's buckets, in one call of some 10 ms that nothing can
 # interrupt. So a second filter pays only where it spares us many entries, and more than a few never do.
@@ -63,7 +63,7 @@ class Conntrack:
         filters = [b""]
         # Some kernels invert a filter's comparison of IPv6 addresses.
         if is_narrow and len(dialled) <= (self._most_filters() if family == 4 else 0):
-            filters = [_BY_DESTINATION + _tuple(attribute(2, address)) for address in dialled]
+            filters = [_BY_DESTINATION + _tuple(ORIGINAL, attribute(2, address)) for address in dialled]
         for wanted in filters:
             # An old kernel ignores filters, so nothing below relies on them.
             for entries in self._dump(family, _UNANSWERED + wanted):
@@ -75,15 +75,8 @@ class Conntrack:
 
     def look_up(self, source: Destination, dialled: Destination) -> Connection | None:
         """What became of this TCP connection. None if it is not tracked."""
-        family = dialled.address.version
-        first = 1 if family == 4 else 3
-        original = _tuple(
-            attribute(first, source.address.packed) + attribute(first + 1, dialled.address.packed),
-            attribute(1, bytes([socket.IPPROTO_TCP]))
-            + attribute(2, source.port.to_bytes(2))
-            + attribute(3, dialled.port.to_bytes(2)),
-        )
-        entry = self._kernel().get(_USE, _GET, _body(family, original), [errno.ENOENT])
+        family, original = dialled.address.version, tuple_of(ORIGINAL, socket.IPPROTO_TCP, source, dialled)
+        entry = self._kernel().get(USE, GET, body(family, original), [errno.ENOENT])
         return _connection(family, entry) if entry else None
 
     def close(self) -> None:
@@ -96,40 +89,55 @@ class Conntrack:
         return self._queries
 
     def _most_filters(self) -> int:
-        stats = self._kernel().get(_USE, _GET_STATS, _body(4, b""), [])
+        stats = self._kernel().get(USE, _GET_STATS, body(4, b""), [])
         entries = int.from_bytes(decode(stats, FAMILY.size)[_ENTRIES]) if stats else 0
         return min(_MOST_FILTERS, 1 + entries // _ENTRIES_PER_FILTER)
 
     def _forget(self, family: int, entry: bytes) -> bool:
-        seen = decode(entry, FAMILY.size)
-        name = _body(family, attribute(NESTED | _ORIGINAL, seen[_ORIGINAL]))
-        # With the id, a newer connection between the same ports is safe.
-        name += b"".join([attribute(kind, seen[kind]) for kind in (_ZONE, _ID) if kind in seen])
+        name = name_of(family, decode(entry, FAMILY.size))
         # It may have expired meanwhile, or be of a protocol whose entries cannot be named.
         gone = errno.ENOENT, errno.EINVAL
         # The dump is older than our last pause, and a reply may have come since.
-        current = self._kernel().get(_USE, _GET, name, gone)
-        if not current or decode(current, FAMILY.size)[_STATUS][-1] & _SEEN_REPLY:
+        current = self._kernel().get(USE, GET, name, gone)
+        if not current or decode(current, FAMILY.size)[STATUS][-1] & SEEN_REPLY:
             return False
-        return bool(self._kernel().change(_USE, _DELETE, 0, [name], gone))
+        return bool(self._kernel().change(USE, DELETE, 0, [name], gone))
 
     def _dump(self, family: int, filters: bytes) -> Iterator[list[bytes]]:
         channel = self._for_dumps.pop() if self._for_dumps else nfnetlink.open_socket()
         try:
-            yield from channel.dump_in_parts(_USE, _GET, _body(family, filters))
+            yield from channel.dump_in_parts(USE, GET, body(family, filters))
         except BaseException:
             channel.close()  # quicker than reading the rest of a huge table
             raise
         self._for_dumps.append(channel)
 
 
-def _body(family: int, attributes: bytes) -> bytes:
+def body(family: int, attributes: bytes) -> bytes:
     return FAMILY.pack(SOCKET_FAMILY[family]) + attributes
 
 
-def _tuple(addresses: bytes, protocol: bytes = b"") -> bytes:
+def tuple_of(kind: int, protocol: int, source: Destination, destination: Destination) -> bytes:
+    first = 1 if source.address.version == 4 else 3
+    addresses = attribute(first, source.address.packed) + attribute(first + 1, destination.address.packed)
+    ports = attribute(2, source.port.to_bytes(2)) + attribute(3, destination.port.to_bytes(2))
+    return _tuple(kind, addresses, attribute(1, bytes([protocol])) + ports)
+
+
+def name_of(family: int, entry: dict[int, bytes]) -> bytes:
+    """With the id, a newer connection between the same ports is safe."""
+    more = b"".join([attribute(kind, entry[kind]) for kind in (_ZONE, _ID) if kind in entry])
+    return body(family, attribute(NESTED | ORIGINAL, entry[ORIGINAL]) + more)
+
+
+def sent_to(family: int, entry: bytes) -> bytes:
+    """The packed address, after DNAT."""
+    return bytes(_TUPLE[family].unpack_from(entry, _reply_offset(entry))[0])
+
+
+def _tuple(kind: int, addresses: bytes, protocol: bytes = b"") -> bytes:
     parts = attribute(NESTED | 1, addresses) + (attribute(NESTED | 2, protocol) if protocol else b"")
-    return attribute(NESTED | _ORIGINAL, parts)
+    return attribute(NESTED | kind, parts)
 
 
 def _reply_offset(entry: bytes) -> int:
@@ -148,11 +156,11 @@ def _sift(family: int, entries: list[bytes], dialled: set[bytes], is_narrow: boo
 def _connection(family: int, entry: bytes) -> Connection:
     typed = IPv4Address if family == 4 else IPv6Address
     _, dialled, follows, _, port = _TUPLE[family].unpack_from(entry, FAMILY.size)
-    sent_to, sent_from, _, to_port, from_port = _TUPLE[family].unpack_from(entry, _reply_offset(entry))
+    to, sent_from, _, to_port, from_port = _TUPLE[family].unpack_from(entry, _reply_offset(entry))
     if follows != _HAS_PORTS:
         port = to_port = from_port = ANY_PORT
     return Connection(
         Destination(typed(dialled), port),
-        Destination(typed(sent_to), to_port),
+        Destination(typed(to), to_port),
         Destination(typed(sent_from), from_port),
     )

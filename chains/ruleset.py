@@ -205,8 +205,29 @@ class NodeFrame(_Common):
         return [n for n in self.families if any(network.version == n for network in self.pod_networks)]
 
 
+class Admission(NamedTuple):
+    """The datagrams that may reach a socket, and how many a second."""
+
+    opening: bytes
+    size: int
+    per_source: int  # an address, or an IPv6 /64
+    in_all: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterFrame(_Common):
+    """Guards a UDP port whose flows `chains.flows` translates. It has no translations, and needs nftables."""
+
+    port: int
+    admission: Admission
+
+    remapped: ClassVar[tuple[Remap, ...]] = ()
+    exempt: ClassVar[tuple[Exemption, ...]] = ()
+    balancers: ClassVar[tuple[Balancer, ...]] = ()
+
+
 # Each can be asked for `remapped`, `exempt` and `balancers`. Where one is a ClassVar, it cannot be given.
-Frame = OutboundFrame | RelayFrame | NodeFrame
+Frame = OutboundFrame | RelayFrame | NodeFrame | RouterFrame
 
 
 class Change(NamedTuple):

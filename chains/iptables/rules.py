@@ -208,6 +208,7 @@ def _nat(frame: Frame, family: int) -> list[_Chain]:
     if isinstance(frame, RelayFrame):
         translate, hide = _mark_and_translate(frame, family), [f"{_IS_RELAYED} -j MASQUERADE"]
     else:
+        assert isinstance(frame, NodeFrame), "a router has only nftables"
         translate, leaving = [FixedRule(f"-j {frame.chain}")], f"-o {frame.interface}"
         hide = [f"{source}{leaving} -j RETURN" for source in _from(frame.pod_networks, family)]
         hide.append(f"{leaving} -j MASQUERADE")

@@ -27,10 +27,14 @@ from chains.nftables.statements import (
     interface,
     mark,
     marked,
+    over_rate,
     packet_mark,
     port,
     ports,
     rule,
+    source_over_rate,
+    udp_length_is_not,
+    udp_opening_is_not,
     unmark,
 )
 from chains.ruleset import (
@@ -43,6 +47,7 @@ from chains.ruleset import (
     OutboundFrame,
     Purpose,
     RelayFrame,
+    RouterFrame,
     closed_port,
 )
 
@@ -75,6 +80,8 @@ def set_name(family: int) -> str:
 
 
 def sets(frame: Frame) -> list[Set]:
+    if isinstance(frame, RouterFrame):
+        return [Set(f"callers{n}", (f"ipv{n}_addr",), purpose=Purpose.FILTER, is_meter=True) for n in (4, 6)]
     is_outbound = isinstance(frame, OutboundFrame)
     keys = {n: (f"ipv{n}_addr", "inet_service") if is_outbound else (f"ipv{n}_addr",) for n in frame.families}
     every = [Set(map_name(n), key, f"ipv{n}_addr") for n, key in keys.items()]
@@ -84,6 +91,9 @@ def sets(frame: Frame) -> list[Set]:
 
 
 def chains(frame: Frame) -> list[Chain]:
+    if isinstance(frame, RouterFrame):
+        # The first has no rule. It only makes the kernel apply what conntrack's entries say.
+        return [_dnat("translate", "prerouting", ()), _filter("admit", "input", _admit(frame))]
     every = _outbound(frame) if isinstance(frame, OutboundFrame) else _inbound(frame)
     return [chain for chain in every if chain.rules]
 
@@ -268,3 +278,17 @@ def _hide_pods(frame: NodeFrame) -> Iterator[Statement]:
         if (n := network.version) in frame.families:
             to_a_node = destination_in(n, set_name(n), with_port=False)
             yield rule(address("saddr", network), outside, to_a_node, MASQUERADE)
+
+
+# Datagrams for the router's socket
+
+
+def _admit(frame: RouterFrame) -> Iterator[Statement]:
+    """What is dropped here leaves no conntrack entry. A flow that is translated never comes this way."""
+    ours, admission = port("udp", "dport", frame.port), frame.admission
+    yield rule(ESTABLISHED, RETURN)  # asking also turns conntrack on
+    yield rule(ours, udp_length_is_not(admission.size), DROP)
+    yield rule(ours, udp_opening_is_not(admission.opening), DROP)
+    for n in (4, 6):
+        yield rule(ours, source_over_rate(n, f"callers{n}", admission.per_source), DROP)
+    yield rule(ours, over_rate(admission.in_all), DROP)

@@ -13,7 +13,8 @@ _TYPES = {"ipv4_addr": (7, 4), "ipv6_addr": (8, 16), "inet_service": (13, 4)}
 _TYPE_BITS = 6
 SET_NAME, _SET_FLAGS, _KEY_TYPE, _KEY_BYTES, _VALUE_TYPE, _VALUE_BYTES = range(2, 8)
 _DESCRIPTION, _TIMEOUT, _PER_ELEMENT, _MOST_ELEMENTS = 9, 11, 17, 1
-_IS_MAP = 8
+_IS_MAP, _TIMES_OUT, _IS_DYNAMIC = 0x8, 0x10, 0x20
+_METER_SIZE, _METER_SECONDS = 16384, 2
 # The notes that nft keeps in a set's user data, and needs in order to print it.
 _KEY_ORDER, _VALUE_ORDER, _KEY_EXPRESSION, _VALUE_IS_INTERVAL = 0, 1, 3, 6
 _BIG_ENDIAN, _CONCATENATION = 2, 13
@@ -31,6 +32,7 @@ class Set(NamedTuple):
     key: tuple[str, ...]
     value: str = ""
     purpose: Purpose = Purpose.JUMP
+    is_meter: bool = False  # packets fill it
 
     @property
     def heading(self) -> str:
@@ -38,11 +40,18 @@ class Set(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"type {' . '.join(self.key)}" + (f" : {self.value}" if self.value else "")
+        kind = f"type {' . '.join(self.key)}" + (f" : {self.value}" if self.value else "")
+        meter = f"; size {_METER_SIZE}; flags dynamic,timeout; timeout {_METER_SECONDS}s"
+        return kind + meter if self.is_meter else kind
 
     def attributes(self) -> Attributes:
         numbers, sizes = zip(*(_TYPES[part] for part in self.key), strict=True)
         value_type, value_bytes = _TYPES.get(self.value, (UNSET, UNSET))
+        meter: Attributes = {
+            _SET_FLAGS: _IS_DYNAMIC | _TIMES_OUT,
+            _DESCRIPTION: {_MOST_ELEMENTS: _METER_SIZE},
+            _TIMEOUT: (1000 * _METER_SECONDS).to_bytes(8),
+        }
         return {
             SET_NAME: self.name,
             _SET_FLAGS: _IS_MAP if self.value else 0,
@@ -53,6 +62,7 @@ class Set(NamedTuple):
             _DESCRIPTION: {_MOST_ELEMENTS: UNSET},
             _TIMEOUT: UNSET,
             _PER_ELEMENT: UNSET,
+            **(meter if self.is_meter else {}),
         }
 
     def user_data(self) -> bytes:

@@ -19,6 +19,7 @@ _ADDRESS_AT = {(4, "saddr"): 12, (4, "daddr"): 16, (6, "saddr"): 8, (6, "daddr")
 _PORT_AT = {"sport": 0, "dport": 2}
 _META = {"mark": 3, "iifname": 6, "oifname": 7, "nfproto": 15, "l4proto": 16}
 _TCP_FLAGS_AT, _FIN, _SYN, _RST, _ACK = 13, 0x01, 0x02, 0x04, 0x10
+_UDP_LENGTH_AT, _UDP_HEADER_BYTES = 4, 8
 _DNATTED = 0x20
 _CT_STATE, _CT_STATUS, _CT_MARK, _CT_DADDR = 0, 2, 3, {4: 20, 6: 22}
 _INVALID, _ESTABLISHED, _RELATED, _ORIGINAL = 1, 2, 4, b"\0"
@@ -107,6 +108,34 @@ def ports(protocol: Protocol, side: Literal["sport", "dport"], numbers: range) -
         vm.compare(numbers[-1].to_bytes(2), vm.AT_MOST),
     ]
     return Statement(f"{protocol} {side} {numbers[0]}-{numbers[-1]}", test, (_protocol(protocol),))
+
+
+def udp_length_is_not(payload_bytes: int) -> Statement:
+    length = _UDP_HEADER_BYTES + payload_bytes
+    test = [vm.payload(vm.TRANSPORT_HEADER, _UDP_LENGTH_AT, 2), vm.compare(length.to_bytes(2), vm.UNEQUAL)]
+    return Statement(f"udp length != {length}", test, (_protocol("udp"),))
+
+
+def udp_opening_is_not(opening: bytes) -> Statement:
+    test = [vm.payload(vm.TRANSPORT_HEADER, _UDP_HEADER_BYTES, len(opening)), vm.compare(opening, vm.UNEQUAL)]
+    return Statement(f"@th,{8 * _UDP_HEADER_BYTES},{8 * len(opening)} != {int.from_bytes(opening):#x}", test)
+
+
+def over_rate(rate: int) -> Statement:
+    """Packets a second, with a tenth of a second's as a burst."""
+    test = expression("limit", rate=rate.to_bytes(8), unit=(1).to_bytes(8), burst=rate // 10, type=0, flags=1)
+    return Statement(f"limit rate over {rate}/second burst {rate // 10} packets", [test])
+
+
+def source_over_rate(version: int, set_name: str, rate: int) -> Statement:
+    """The set keeps a count for each source. In IPv6 that is a /64, which one subscriber has."""
+    key, load, limit = f"{_IP[version]} saddr", [_load_address(version, "saddr")], over_rate(rate)
+    if version == 6:
+        key, load = f"{key} & ffff:ffff:ffff:ffff::", [*load, vm.bitwise(b"\xff" * 8 + bytes(8))]
+    update = expression(
+        "dynset", set=set_name, op=1, sreg_key=REGISTER, timeout=bytes(8), expr=limit.expressions[0]
+    )
+    return Statement(f"update @{set_name} {{ {key} {limit.text} }}", [*load, update], (family(version),))
 
 
 def _load_address(version: int, side: Side, size: int = 0) -> Attributes:

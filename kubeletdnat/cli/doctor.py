@@ -18,7 +18,12 @@ def main(config: Config, asked: str | None) -> int:
     if config.timeout == Config.timeout:
         # Unless told to wait, ask the API server once: that it is down is an answer.
         config = replace(config, timeout=0)
-    node, findings = diagnose(config, question, partial(read_cluster, config, subject.PATIENCE), deadline)
+    if config.role.serves_a_seed:
+        from kubeletdnat.doctor.router import diagnose_router  # which needs asyncio
+
+        node, findings = None, diagnose_router(config, asked)
+    else:
+        node, findings = diagnose(config, question, partial(read_cluster, config, subject.PATIENCE), deadline)
     first = next((step for step, finding in findings.items() if finding.state == State.BROKEN), None)
     if config.output == "json":
         steps = [

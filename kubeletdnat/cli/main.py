@@ -19,7 +19,8 @@ from kubeletdnat.observe import logs
 
 FAILED, BAD_INPUT = 1, 2
 _READ_ONLY = ("plan", "status", "doctor")
-_QUIET = ("plan", "status", "doctor", "render")  # their results say it all
+_NEED_NODES = ("reconcile", "prepare", "plan", "render")
+_QUIET = ("plan", "status", "doctor", "render", "fleet")  # their results say it all
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +66,17 @@ def _run(invocation: parser.Invocation) -> int:
     level = logging.ERROR if command in _QUIET else logging.INFO
     logs.set_up(config.log_format, logging.DEBUG if config.log_debug else level)
     _warn_of_unknown_variables()
+    if config.role.serves_a_seed and command in _NEED_NODES:
+        raise InputError(f"{command} is not for a router, which has status, doctor and cleanup")
     # An init container may lack the settings that only the sidecar was given.
-    if command != "cleanup" and (command != "prepare" or config.remote_networks or config.routes):
+    if command not in ("cleanup", "fleet") and (
+        command != "prepare" or config.remote_networks or config.routes
+    ):
         config.check()
     # Modules last as long as the process, so the collector is kept from searching them, now and at exit.
     gc.disable()
-    module = importlib.import_module(f"kubeletdnat.cli.{command}")
+    name = "router_status" if command == "status" and config.role.serves_a_seed else command
+    module = importlib.import_module(f"kubeletdnat.cli.{name}")
     gc.freeze()
     gc.enable()
     return int(module.main(config, invocation.target) if command == "doctor" else module.main(config))

@@ -19,6 +19,16 @@ COMMANDS = {
         f"kubeletdnat run {_NETWORK} --role gateway --wireguard --remote-network 10.96.0.0/12",
         f"kubeletdnat run {_NETWORK} --role node --wireguard --cluster-cidr 10.244.0.0/16",
     ),
+    "router": (
+        "serve all the control planes of a seed from one UDP port",
+        "kubeletdnat router",
+        "kubeletdnat router --kubeconfig seed.kubeconfig --listen-port 51820",
+    ),
+    "fleet": (
+        "list the control planes of a seed, with the broken ones on top",
+        "kubeletdnat fleet --context seed",
+        "kubeletdnat fleet --kubeconfig seed.kubeconfig -o json",
+    ),
     "reconcile": (
         "program the kernel once, then exit",
         f"kubeletdnat reconcile {_NETWORK} --timeout 1m",
@@ -106,4 +116,6 @@ def parse(arguments: list[str]) -> Invocation:
     arguments, switches = sources.split_switches(arguments)
     parsed = vars(parser.parse_args(arguments))
     given = {name: texts for name, texts in parsed.items() if name in sources.FLAGS and texts}
+    if parsed["command"] == "router":
+        return Invocation("run", given | switches | {"role": ["router"]})
     return Invocation(parsed["command"], given | switches, parsed.get("target"))

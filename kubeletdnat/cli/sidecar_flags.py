@@ -19,7 +19,7 @@ _SETTINGS = (
 )
 _FILES = ("kubeconfig", "key_file", "egress_socket")
 # A sidecar has one of these. What has none is a pager on our script, say.
-_SIGNS = ("access_networks", "egress_socket", "gateway_image", "wireguard")
+_SIGNS = ("access_networks", "egress_socket", "gateway_image", "wireguard", "role")
 _ITS_OWN = ("log_debug", "log_format")
 
 
@@ -55,10 +55,10 @@ def _command(words: list[str]) -> tuple[str, list[str]] | None:
 
 
 def _flags(program: str, arguments: list[str], environment: dict[str, str]) -> Given | None:
-    """None for any command but `run`."""
+    """None for any command but `run` and `router`."""
     is_controller = program == "kubeletdnat-controller"
     words = kubermatic.translate(arguments) if is_controller else arguments
-    if words[:1] != ["run"] or {"-h", "--help"} & set(words):
+    if words[:1] not in (["run"], ["router"]) or {"-h", "--help"} & set(words):
         return None
     return (kubermatic.parse(arguments, environment) if is_controller else parser.parse(arguments)).given
 

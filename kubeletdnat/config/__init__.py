@@ -68,7 +68,7 @@ class Config:
     # Role and mapping
     role: Role = _flag(
         "--role ROLE", lambda text: ROLES[values.one_of(*ROLES)(text)], CONTROL_PLANE,
-        "control-plane, gateway, or node (an agent on each); default: control-plane")
+        "control-plane, gateway, node (an agent on each), or router; default: control-plane")
     access_networks: tuple[Network, ...] = _flag(
         "--node-access-network CIDR...", values.network, (),
         "the network that nodes are mapped into, one for each address family; required for rules alone")
@@ -210,7 +210,7 @@ class Config:
     # For single commands
     output: str = _flag(
         "--output FORMAT", values.one_of("text", "json"), "text", "text or json; default: text",
-        "plan", "status", "doctor")
+        "plan", "status", "doctor", "fleet")
     exit_code: bool = _flag(
         "--exit-code", values.boolean, False, "exit 3 when there are changes", "plan")
     format: str = _flag(
@@ -344,6 +344,8 @@ class Config:
 
     def check(self) -> None:
         """Refuse flags that are each valid, but not together."""
+        if self.role.serves_a_seed:
+            return
         if not self.access_networks:
             raise InputError("--node-access-network is required, such as --node-access-network 10.254.0.0/16")
         for name, networks in (

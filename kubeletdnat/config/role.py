@@ -14,6 +14,8 @@ class Role:
     relays: bool = False
     # It stands for the Node that it runs on, and announces itself there.
     has_node: bool = False
+    # It has no tunnel and follows no Nodes. It leads the gateways' flows to all the replicas of a seed.
+    serves_a_seed: bool = False
     key_file: str | None = None
     # With --wireguard: the label of its own Lease, and those of the Leases that it follows.
     own_lease: str | None = None
@@ -31,4 +33,5 @@ class Role:
 CONTROL_PLANE = Role("control-plane", dials=True, own_lease=_MEMBER)
 GATEWAY = Role("gateway", relays=True, own_lease=_GATEWAY)
 NODE = Role("node", has_node=True, key_file="/var/lib/kubeletdnat/wireguard.key", watched_leases=(_MEMBER,))
-ROLES = {role.name: role for role in (CONTROL_PLANE, GATEWAY, NODE)}
+ROUTER = Role("router", serves_a_seed=True)
+ROLES = {role.name: role for role in (CONTROL_PLANE, GATEWAY, NODE, ROUTER)}

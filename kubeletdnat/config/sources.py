@@ -29,6 +29,19 @@ _HEADINGS = {
 }
 # Every command accepts the flags under these headings, but they are this one's own.
 _OWN_HEADINGS = {"run": "the running sidecar", "prepare": "remote networks"}
+# These commands take only the flags that mean something to them.
+_OF_THE_SEED = ("kubeconfig", "context", "master", "tls_server_name", "log_format", "log_debug")
+_ONLY = {
+    "fleet": (*_OF_THE_SEED, "timeout", "output"),
+    "router": (
+        *_OF_THE_SEED,
+        "listen_port",
+        "metrics_address",
+        "watch_timeout",
+        "relist_period",
+        "resync_period",
+    ),
+}
 
 # Kubernetes sets these for each Service in the pod's namespace, and ours are named kubeletdnat-something.
 _LINK_NAME = re.compile(
@@ -56,8 +69,8 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     own = parser.add_argument_group(own_heading)  # the help text has the groups in the order of their making
     for attribute, flag in FLAGS.items():
         if heading := _HEADINGS.get(attribute):
-            group = own if heading == own_heading else parser.add_argument_group(heading)
-        if flag.commands and command not in flag.commands:
+            group = own if heading == own_heading or command in _ONLY else parser.add_argument_group(heading)
+        if (flag.commands and command not in flag.commands) or attribute not in _ONLY.get(command, FLAGS):
             continue
         names = ["-o", flag.name] if attribute == "output" else [flag.name]
         options: dict[str, Any] = {"action": "append_const", "const": "true"}
@@ -93,7 +106,10 @@ def build(given: Given, environment: Mapping[str, str]) -> Config:
             settings[attribute] = tuple(dict.fromkeys(_parse(flag, source, item) for item in items))
         elif texts:
             settings[attribute] = _parse(flag, source, texts[-1])
-    if (role := settings.get("role")) and role.has_node and "node_name" not in settings:
+    if (role := settings.get("role")) and role.serves_a_seed:
+        kept = ("role", *_ONLY["router"], *_ONLY["fleet"])
+        return Config(**{name: value for name, value in settings.items() if name in kept})
+    if role and role.has_node and "node_name" not in settings:
         settings["node_name"] = _own_node_name(environment)
     settings = _implied(Config(**settings)) | settings
     listed = settings.pop("remote_networks", ())

@@ -14,10 +14,12 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from chains.errors import KernelError
 from kubeletdnat import __version__
 from kubeletdnat.cluster.api.client import Client
+from kubeletdnat.cluster.pods import ANSWER_PATH, Answer
 from kubeletdnat.cluster.snapshot import connect
 from kubeletdnat.config import Config
 from kubeletdnat.controller.inbox import Inbox
@@ -29,6 +31,7 @@ from kubeletdnat.errors import FailureLog
 from kubeletdnat.install.tending import Tending
 from kubeletdnat.observe import server
 from kubeletdnat.observe.events import keep_recording
+from kubeletdnat.observe.gauges import RouterGauges
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.observe.probe import Probe
@@ -39,6 +42,9 @@ from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.outcomes import Step, Trigger
 from kubeletdnat.sync.round import Round
 from kubeletdnat.wireguard import consultation
+
+if TYPE_CHECKING:
+    from kubeletdnat.controller.router import Router
 
 # Every tool has a shorter deadline, so a round that takes longer than this is stuck.
 LONGEST_ROUND = 600.0
@@ -63,7 +69,7 @@ class Controller:
         self._client = client or self._wait_for_the_kubeconfig()
         key = self._kernel.public_key
         self._sources = Sources(config, self._client, key, self._inbox, self._metrics, self._health)
-        self._mesh = self._sources.mesh
+        self._mesh, self._router = self._sources.mesh, self._make_router()
         self._events = [EventSource(descriptor) for descriptor in self._kernel.watch()]
         # Where nothing announces damage to our rules, the repair too must fall within the period.
         self._resync_period = config.resync_period / (1 if len(self._events) > 1 else 2)
@@ -153,7 +159,26 @@ class Controller:
             self._threads.start("relay", partial(keeper.run, failed, health.pulse("relay")))
         if self._listener:
             pages = {"/metrics": self._metrics.page, "/healthz": health.healthz, "/readyz": health.readyz}
+            if config.wireguard and config.role.dials:
+                pages[ANSWER_PATH] = self._answer_a_router
             self._threads.start("http", partial(server.serve, self._listener, pages))
+
+    def _make_router(self) -> "Router | None":
+        if not (census := self._kernel.census):
+            return None
+        from kubeletdnat.controller.router import Router  # which needs asyncio, and nobody else here does
+
+        router = Router(
+            self._config, lambda: self._round.desired.seed, self._sources, self._inbox, self._health
+        )
+        self._metrics.registry.register(
+            RouterGauges(lambda: self._round.desired.seed, census, router.results)
+        )
+        return router
+
+    def _answer_a_router(self) -> tuple[int, str]:
+        is_unreached = bool(self._round.status.why_unreached)
+        return 200, str(Answer(self._round.public_key or "", self._config.listen_port, is_unreached))
 
     def _wait_for_the_kubeconfig(self) -> Client:
         log.warning("waiting for the kubeconfig", extra={"fields": {"file": self._config.kubeconfig}})
@@ -175,7 +200,7 @@ class Controller:
             self._threads.start(
                 "tunnel", partial(tunnel.run, self._inbox.wake, failed, self._health.pulse("tunnel"))
             )
-        for name, loop in self._sources.loops().items():
+        for name, loop in (self._router or self._sources).loops().items():
             self._threads.start(name, loop)
 
     def _wait_for_the_cluster(self) -> None:
@@ -227,6 +252,8 @@ class Controller:
             )
             run = partial(tending.run, lambda: self._round.desired, partial(self._metrics.failed, "install"))
             self._threads.start("gateways", partial(run, self._health.pulse("gateways")))
+        for name, loop in self._router.servers().items() if self._router else ():
+            self._threads.start(name, loop)
         if self._config.events:
             record = partial(keep_recording, self._client, lambda: self._round.desired, self._config)
             self._threads.start("events", partial(record, self._health.pulse("events"), self._metrics))

@@ -15,6 +15,7 @@ from kubeletdnat.controller.inbox import Inbox
 from kubeletdnat.observe.health import Health
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.observations import ApiServer, Observations
+from kubeletdnat.plan.seed import Sidecar
 from kubeletdnat.sync.outcomes import Step
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard.membership import Listener, Membership, Standing
@@ -24,6 +25,8 @@ T = TypeVar("T", bound=watch.Named)
 
 def awaited(config: Config) -> list[type]:
     """The kinds that must be listed whole before the first plan."""
+    if config.role.serves_a_seed:
+        return [Sidecar]
     return [Node, *(KINDS[label] for label in config.watched_leases)]
 
 
@@ -41,7 +44,7 @@ class Sources:
         self._inbox = inbox
         listener = Listener(partial(metrics.failed, "announce"), health.hold, self._inbox.wake)
         self.mesh = (
-            Membership(config, client, public_key, self._watch, self._inbox.put, listener)
+            Membership(config, client, public_key, self.watch, self._inbox.put, listener)
             if public_key
             else None
         )
@@ -49,7 +52,7 @@ class Sources:
     def loops(self) -> dict[str, Callable[[], None]]:
         """Each needs a thread. By name."""
         loops: dict[str, Callable[[], None]] = {
-            "nodes": self._watch("nodes", watch.nodes(str(self._config.selector or "")), self._hear_nodes).run
+            "nodes": self.watch("nodes", watch.nodes(str(self._config.selector or "")), self._hear_nodes).run
         }
         if mesh := self.mesh:
             loops |= mesh.roster.watches()
@@ -75,7 +78,7 @@ class Sources:
         if self.mesh:
             self.mesh.hear_nodes(changes)
 
-    def _watch(
+    def watch(
         self, name: str, resource: watch.Resource[T], deliver: Callable[[dict[str, T | None]], None]
     ) -> watch.Watch[T]:
         return watch.Watch(

@@ -18,6 +18,9 @@ from kubeletdnat.egress import protocol
 from kubeletdnat.observe.dial import Verdict
 from kubeletdnat.observe.logs import StderrHandler
 from kubeletdnat.plan.problems import Reason
+from kubeletdnat.plan.seed import Seed, State
+from kubeletdnat.router.handshakes import Result
+from kubeletdnat.sync.census import Census
 from kubeletdnat.sync.status import Status
 from kubeletdnat.wireguard import wg
 
@@ -42,6 +45,8 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._state(status := self.status)
+        if not self._config.role.serves_a_seed:
+            yield from _tunnel(status)
         if self._config.probe_period:
             yield from self._probes()
         if self._config.wireguard:
@@ -55,16 +60,9 @@ class Gauges(Collector):
         yield _gauge("build_info", "The version, in labels.", 1, **versions)
         text = "The backend and role, in labels."
         yield _gauge("backend_info", text, 1, backend=status.backend, role=str(self._config.role))
-        yield _gauge("rules", "Translations in the kernel.", status.rules)
         yield _gauge("last_sync_timestamp_seconds", "When the kernel was last known right.", self.synced_at)
         text = "When the API server last answered."
         yield _gauge("last_api_contact_timestamp_seconds", text, self.api_heard_at)
-        is_up = status.network.tunnel_state == "up"
-        yield _gauge("vpn_interface_up", "Whether the VPN interface is up and has a carrier.", is_up)
-        text = "Routes left out because they would cut a lifeline."
-        yield _gauge("routes_refused", text, len(status.refusals))
-        text = "Nodes, programmed or by their first problem."
-        yield _counts("nodes", text, "state", _NODE_STATES, status.nodes)
         text = "Log records that nobody read in time."
         yield CounterMetricFamily("kubeletdnat_log_records_dropped", text, StderrHandler.dropped)
 
@@ -82,6 +80,34 @@ class Gauges(Collector):
         text = "Webhooks behind the gateways that could keep a new gateway from starting."
         matches = {"certain": self.blockers[Match.CERTAIN], "possible": self.blockers[Match.POSSIBLE]}
         yield _counts("blocking_webhooks", text, "match", matches, matches)
+
+
+class RouterGauges(Collector):
+    def __init__(self, seed: Callable[[], Seed], census: Census, handshakes: Mapping[Result, int]) -> None:
+        self._seed, self._census, self._handshakes = seed, census, handshakes
+
+    def collect(self) -> Iterator[Metric]:
+        seed, flows = self._seed(), {"yes": self._census.answered, "no": self._census.unanswered}
+        states = Counter(map(seed.state, seed.sidecars.values()))
+        yield _counts(
+            "router_pods", "Control planes' pods, by whether we can route to them.", "state", State, states
+        )
+        yield _counts("router_flows", "Flows that we have routed, and that last.", "answered", flows, flows)
+        text = "Handshakes that came on a new flow."
+        family = CounterMetricFamily("kubeletdnat_router_handshakes", text, labels=["result"])
+        for result, number in self._handshakes.items():
+            family.add_metric([result], number)
+        yield family
+
+
+def _tunnel(status: Status) -> Iterator[Metric]:
+    yield _gauge("rules", "Translations in the kernel.", status.rules)
+    is_up = status.network.tunnel_state == "up"
+    yield _gauge("vpn_interface_up", "Whether the VPN interface is up and has a carrier.", is_up)
+    text = "Routes left out because they would cut a lifeline."
+    yield _gauge("routes_refused", text, len(status.refusals))
+    text = "Nodes, programmed or by their first problem."
+    yield _counts("nodes", text, "state", _NODE_STATES, status.nodes)
 
 
 def _peers(status: Status) -> Iterator[Metric]:

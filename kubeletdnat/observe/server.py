@@ -22,7 +22,7 @@ _REST_AFTER_ACCEPT = 0.002
 Pages = Mapping[str, Callable[[], tuple[int, str]]]  # by path, what gives a status and a text
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--metrics-address") -> socket.socket:
     is_dual = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
     try:
@@ -30,7 +30,7 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        raise InputError(f"cannot listen on {address}: {cause}; choose another --metrics-address") from None
+        raise InputError(f"cannot listen on {address}: {cause}; choose another {flag}") from None
 
 
 def serve(listener: socket.socket, pages: Pages) -> None:

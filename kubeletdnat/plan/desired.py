@@ -12,6 +12,7 @@ from kubeletdnat.plan.gateways import Gateways
 from kubeletdnat.plan.mapping import Addressing
 from kubeletdnat.plan.problems import Problem
 from kubeletdnat.plan.routes import Routing
+from kubeletdnat.plan.seed import Seed
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.unreached import Unreached
 from kubeletdnat.plan.ways import Entry, Key, Outlook
@@ -74,6 +75,7 @@ class Desired(NamedTuple):
     # With --egress-socket its relay has these, and the kernel has no translations.
     ways: Mapping[Key, Entry]
     outlook: Outlook
+    seed: Seed  # a router's
     delta: Delta
 
     # Where all that comes from.

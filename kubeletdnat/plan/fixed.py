@@ -12,10 +12,12 @@ from chains.ruleset import (
     OutboundFrame,
     RelayFrame,
     Remap,
+    RouterFrame,
     Seal,
 )
 from kubeletdnat.config import Config
 from kubeletdnat.plan.gateways import Lane
+from kubeletdnat.plan.seed import INITIATION
 
 # Every IPv6 path carries this much, and nearly every tunnel.
 _SAFE_MTU = 1280
@@ -36,6 +38,8 @@ def frame(
 ) -> Frame:
     """`api` is where we reach the API server. This host dials from `first_own_port` and above."""
     place, path_mtu = (config.chain_name, config.interface, config.families), _mtu_inside(config)
+    if config.role.serves_a_seed:
+        return RouterFrame(*place, port=config.listen_port, admission=INITIATION)
     remote, twins = list(remaps(config, Lane.ZERO)), dict(config.twins)
     twinned = list(remaps(config, Lane.ONE)) if twins else []
     flows = tuple(
@@ -98,10 +102,10 @@ def _mtu_inside(config: Config) -> int:
     return path
 
 
-def sysctls(config: Config) -> tuple[str, ...]:
-    """What arrives by the tunnel is forwarded."""
-    names = {
-        4: ["ipv4/ip_forward", f"ipv4/conf/{config.interface}/forwarding"],
-        6: ["ipv6/conf/all/forwarding"],
-    }
+def sysctls(config: Config, called_in: Iterable[int] = ()) -> tuple[str, ...]:
+    """What arrives by the tunnel is forwarded. So are a router's flows, in each family of a caller."""
+    names = {4: ["ipv4/ip_forward"], 6: ["ipv6/conf/all/forwarding"]}
+    if config.role.serves_a_seed:
+        return tuple(name for family in sorted({4, *called_in}) for name in names[family])
+    names[4].append(f"ipv4/conf/{config.interface}/forwarding")
     return () if config.role.dials else tuple(name for family in config.families for name in names[family])

@@ -16,6 +16,7 @@ from kubeletdnat.plan.mesh import Mesh
 from kubeletdnat.plan.network import LocalNetwork
 from kubeletdnat.plan.observations import ApiServer, Observations
 from kubeletdnat.plan.problems import Problem
+from kubeletdnat.plan.seed import CalledInIPv6, Seed, Sidecar
 from kubeletdnat.plan.topology import Peer
 from kubeletdnat.plan.translations import TranslationTable
 from kubeletdnat.plan.way_table import WayTable
@@ -33,7 +34,7 @@ class Planner:
         self._table = TranslationTable(config)
         self._mesh = Mesh(config, own_key, self._table) if config.wireguard else None
         self._ways = WayTable(config, self._table) if config.has_socket else None
-        self._is_listed = False
+        self._is_listed, self._seed = False, Seed()
         self._problems: FrozenMap[str, tuple[Problem, ...]] = FrozenMap()
         self._first_problems: Counter[str] = Counter()
         self._nodes: FrozenMap[str, NodePlan] = FrozenMap()
@@ -66,6 +67,9 @@ class Planner:
         if inputs != framed_for and (frame := fixed.frame(self._config, *inputs)) != self._frame:
             self._frame = frame
         self._nodes = self._nodes.updated({name: self._node_plan(name) for name in affected})
+        self._seed = self._seed.updated(observations.of(Sidecar))
+        if observations.the(CalledInIPv6):
+            self._sysctls = fixed.sysctls(self._config, [6])
 
         role = self._config.role
         return Desired(
@@ -83,6 +87,7 @@ class Planner:
             sysctls=self._sysctls,
             ways=ways.entries if ways else {},
             outlook=ways.outlook(mesh, self._network, is_listed=self._is_listed) if ways else _NO_OUTLOOK,
+            seed=self._seed,
             delta=Delta(changes, addresses, node_routes, peers, nodes.keys(), problems, changed_ways),
             nodes=self._nodes,
             holders=table.holders,

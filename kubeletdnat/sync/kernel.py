@@ -17,6 +17,7 @@ from kubeletdnat.host.routes import RouteDiff
 from kubeletdnat.plan import fixed
 from kubeletdnat.plan.desired import Desired, MeshLink, NodePlan
 from kubeletdnat.sync import captured
+from kubeletdnat.sync.census import Census
 from kubeletdnat.sync.conntrack import Sweeper
 from kubeletdnat.sync.outcomes import Outcome, Result, Scope, Step, Trigger
 from kubeletdnat.sync.routes import Routes
@@ -82,19 +83,20 @@ class Kernel:
         self._device = Device(config, netlink, key)
         self.tunnel = Tunnel(config, self._device, self.public_key, is_patient=is_patient)
         self._link = MeshLink()  # as last mended
+        self.census = census = Census() if config.role.serves_a_seed else None
         self.steps: Mapping[Step, Callable[[Desired, Scope], Outcome]] = {
             step: action
             for step, action, applies in (
                 (Step.LINK, self._mend_link, config.wireguard),
-                (Step.ROUTES, self.routes.write, True),
+                (Step.ROUTES, self.routes.write, not census),
                 (Step.DRIFT_CHECK, self._rules.check_drift, True),
                 (Step.RULES, self._rules.write, True),
-                (Step.NODE_ROUTES, self.routes.write_to_nodes, True),
+                (Step.NODE_ROUTES, self.routes.write_to_nodes, not census),
                 (Step.PEERS, self._write_peers, config.wireguard),
                 (Step.FLOWS, self._follow_rules, config.wireguard),
                 (Step.FORWARDING, self._switch_on, fixed.sysctls(config)),
                 (Step.LEFTOVERS, self._rules.remove_leftovers, True),
-                (Step.CONNTRACK, self._sweeper.sweep, True),
+                (Step.CONNTRACK, census.take if census else self._sweeper.sweep, True),
                 (Step.STREAMS, captured.reset_unmapped, frame.remaps_outbound),
             )
             if applies

@@ -11,6 +11,7 @@ from kubeletdnat.config import Config
 from kubeletdnat.plan.desired import Desired
 from kubeletdnat.plan.observations import Observations
 from kubeletdnat.plan.planner import Planner
+from kubeletdnat.plan.seed import Sidecar
 from kubeletdnat.sync.kernel import Kernel
 from kubeletdnat.sync.log import RoundLog
 from kubeletdnat.sync.outcomes import FOLLOWS, Outcome, Result, Scope, Step, Trigger
@@ -53,6 +54,8 @@ class Round:
             Step.PEERS: delta.peers,
             Step.FLOWS: self.desired.balanced != before.balanced
             or (self.desired.gateways, self.desired.report) != (before.gateways, before.report),
+            Step.FORWARDING: self.desired.sysctls != before.sysctls,
+            Step.CONNTRACK: None in observations.of(Sidecar).values(),
         }
         self._schedule.request({step: Scope.CHANGES for step, work in has_work.items() if work})
         self.hear_tunnel()

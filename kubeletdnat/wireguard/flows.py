@@ -75,7 +75,8 @@ class Flows:
             end = self._dice.choice(to)
             (ports,) = (each.ports for each in desired.frame.balancers if each.endpoint == end)
             fresh = Destination(end.address, ports[self._opened % len(ports)])
-            flows |= dict.fromkeys(orders.on_fresh_flow, fresh)
+            # A router gives the flow to the first that it knows, which must not always be a dead one.
+            flows |= dict.fromkeys(self._dice.sample(orders.on_fresh_flow, len(orders.on_fresh_flow)), fresh)
         wg.replace_peers(self._interface, [wg.Setting(key, peers[key].allowed, flows[key]) for key in flows])
 
 

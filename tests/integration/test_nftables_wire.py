@@ -14,7 +14,8 @@ from chains.nftables import statements as say
 from chains.nftables.backend import Nftables
 from chains.nftables.channel import CHAINS, GET, RULES, SETS, Channel
 from chains.nftables.objects import Chain, Set
-from chains.ruleset import Balancer, Exemption, NodeFrame, OutboundFrame, RelayFrame, Remap, Seal
+from chains.ruleset import Balancer, Exemption, NodeFrame, OutboundFrame, RelayFrame, Remap, RouterFrame, Seal
+from kubeletdnat.plan.seed import INITIATION
 
 TABLE = "inet kubeletdnat"
 V4 = tuple(map(ip_network, ["10.254.0.0/16", "10.128.0.0/9", "10.0.0.1/32", "0.0.0.0/0"]))
@@ -51,6 +52,7 @@ FRAMES = {
     "sealed control plane": replace(DUAL, seal=Seal.CARRIED, path_mtu=1400),
     "gateway": RelayFrame(*BOTH_FAMILIES, guarded=V4 + V6, relayed=V4, path_mtu=1280),
     "node": NodeFrame(*BOTH_FAMILIES, pod_networks=V4 + V6),
+    "router": RouterFrame("node-access-dnat", "tun0", (), port=7838, admission=INITIATION),
 }
 # Handles and positions tell only the order of writing.
 INCIDENTAL = {CHAINS: {2}, RULES: {3, 6}, SETS: {16}}
@@ -83,7 +85,9 @@ def test_we_write_byte_for_byte_what_nft_does_and_each_reads_the_other(lab, role
     assert in_the_kernel(ours) == in_the_kernel(theirs)
     listed = ours.run("nft", "--numeric-priority", "list", "table", *TABLE.split()).stdout
     lines = {line.strip() for line in listed.splitlines()}
-    assert {rule.text for block in layout.blocks(frame).values() for rule in block} <= lines
+    texts = [rule.text for block in layout.blocks(frame).values() for rule in block]
+    # nft prints each property of a set on a line of its own.
+    assert {line for text in texts for line in (text.split("; ") if "; size" in text else [text])} <= lines
 
     writes = theirs.writes()
     with theirs.enter(), closing(Nftables(frame)) as backend:

@@ -121,12 +121,14 @@ class ApiServer(Client):
 
     # Reaching it
 
-    def connect(self, host: Host) -> None:
-        """Gives a host an interface, api0, that leads here and nowhere else."""
+    def connect(self, host: Host, *networks: str) -> None:
+        """Gives a host an interface, api0, that leads here and nowhere else. We reach `networks` by it."""
         number = next(self._links) % (API_LINKS.num_addresses // 2)
         near, far = API_LINKS[2 * number], API_LINKS[2 * number + 1]
         link((self.host, f"client{number}", [f"{near}/31"]), (host, "api0", [f"{far}/31"]))
         host.ip(f"route add {self.address} dev api0")
+        for network in networks:
+            self.host.ip(f"route replace {network} dev client{number}")
 
     def grant(self, user: str, rules: Sequence[Object]) -> None:
         """Replaces what a user may do, with effect on return."""

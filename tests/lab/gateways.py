@@ -55,9 +55,13 @@ class Gateways(Mesh):
         self, lab: Lab, api: ApiServer, families: tuple[int, ...] = (4,), *, remote: bool = True
     ) -> None:
         super().__init__(lab, api, families)
+        self.seed = self.add_nat()
+        self.balancer = Balancer(self.seed)
+        self.furnish(self.add_nat(), remote=remote)
+
+    def furnish(self, cluster: Segment, *, remote: bool = True) -> None:
         self.gateways: list[Gateway] = []
-        self.seed, self.cluster = self.add_nat(), self.add_nat()
-        self.balancer, self.router = Balancer(self.seed), self.cluster.switch.host
+        self.cluster, self.router = cluster, cluster.switch.host
         self.router.forward()
         self.router.nft(
             "table inet lab_services { chain translate { type nat hook prerouting priority dstnat; }; "
@@ -119,8 +123,11 @@ class Gateways(Mesh):
     def add_replica(self, name: str = "", behind: Segment | None = None) -> Replica:
         replica = super().add_replica(name or f"replica-{next(self._names)}", self.seed)
         replica.extra_flags = ["--endpoint", self.balancer.endpoint]
-        self.balancer.serve(each.address for each in self.replicas)
+        self.rebalance()
         return replica
+
+    def rebalance(self) -> None:
+        self.balancer.serve(each.address for each in self.replicas)
 
     def add_gateway(self, name: str = "") -> Gateway:
         name = name or f"gateway-{next(self._names)}"
@@ -130,7 +137,7 @@ class Gateways(Mesh):
     def remove(self, machine: Machine) -> None:
         """As when its pod is deleted: its link goes with it."""
         (self.replicas if machine in self.replicas else self.gateways).remove(machine)
-        self.balancer.serve(each.address for each in self.replicas)
+        self.rebalance()
         machine.unplug()
         machine.host.close()
 

@@ -21,7 +21,9 @@ _TAI64_EPOCH = 2**62 + 10
 _INITIATION, _RESPONSE = 1, 2
 
 
-def call_from_the_future(caller: Machine, callee: Machine, endpoint: tuple[str, int], seconds: int) -> None:
+def call_from_the_future(
+    caller: Machine, callee: Machine, endpoint: tuple[str, int], seconds: int, patience: float = 30
+) -> None:
     """With the caller's key, from its host. Returns once the callee has accepted it."""
     private = base64.b64decode(caller.wg("show", INTERFACE, "private-key"))
     own, other = X25519PrivateKey.from_private_bytes(private), base64.b64decode(callee.key)
@@ -30,16 +32,16 @@ def call_from_the_future(caller: Machine, callee: Machine, endpoint: tuple[str, 
         # On a fresh flow each time, since a balancer may pick another replica.
         with caller.host.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
             udp.settimeout(0.3)
-            udp.sendto(_initiation(own, other, time.time() + seconds), endpoint)
+            udp.sendto(initiation(own, other, time.time() + seconds), endpoint)
             try:
                 return udp.recv(256)[0] == _RESPONSE
             except TimeoutError:
                 return False
 
-    eventually(is_answered, 30)
+    eventually(is_answered, patience)
 
 
-def _initiation(own: X25519PrivateKey, other: bytes, when: float) -> bytes:
+def initiation(own: X25519PrivateKey, other: bytes, when: float) -> bytes:
     ephemeral, responder = X25519PrivateKey.generate(), X25519PublicKey.from_public_bytes(other)
     chain = _hash(b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s")
     digest = _hash(_hash(chain, b"WireGuard v1 zx2c4 Jason@zx2c4.com"), other)
@@ -50,7 +52,12 @@ def _initiation(own: X25519PrivateKey, other: bytes, when: float) -> bytes:
         chain, secret = _derive(chain, key.exchange(responder))
         sealed = ChaCha20Poly1305(secret).encrypt(bytes(12), plain, digest)
         message, digest = message + sealed, _hash(digest, sealed)
-    return message + blake2s(message, key=_hash(b"mac1----", other), digest_size=16).digest() + bytes(16)
+    return with_macs(message, other)
+
+
+def with_macs(message: bytes, callee: bytes) -> bytes:
+    """Whoever knows the callee's public key can make them."""
+    return message + blake2s(message, key=_hash(b"mac1----", callee), digest_size=16).digest() + bytes(16)
 
 
 def _hash(*parts: bytes) -> bytes:

@@ -111,7 +111,7 @@ class Machine:
     agent: Sidecar
 
     def __init__(self, mesh: "Mesh", name: str, segment: Segment, number: int) -> None:
-        self.mesh, self.name, self.segment = mesh, name, segment
+        self.mesh, self.name, self.segment, self.number = mesh, name, segment, number
         self.host = host = mesh.lab.host(name)
         host.run("mount", "-n", "-t", "tmpfs", "tmpfs", "/var/lib")
         self._port = segment.plug(host, number)
@@ -281,14 +281,14 @@ class Mesh:
             self._kubeconfigs[role] = self.api.kubeconfig(f"mesh-{role}", RIGHTS[role])
         return self._kubeconfigs[role]
 
-    def add_nat(self) -> Segment:
+    def add_nat(self, prefixes: tuple[str, str] | None = None) -> Segment:
         """A private segment behind a router that masquerades IPv4, and forwards no port."""
         number = next(self._numbers)
         router = self.lab.host(f"nat-{number}")
         self.internet.plug(router, number)
         router.sysctl("net.ipv4.ip_forward", 1)
         router.nft(_NAT)
-        segment = _segment(router, (f"10.1.{number}.", f"fd00:1:{number}::"))
+        segment = _segment(router, prefixes or (f"10.1.{number}.", f"fd00:1:{number}::"))
         self.segments.append(segment._replace(outside=self.internet.addresses(number)[0]))
         return self.segments[-1]
 
