@@ -21,6 +21,14 @@ CHART = CHECKOUT / "manifests/chart"
 TEMPLATES = CHECKOUT / "manifests/templates"
 HELM = CHECKOUT / ".lab/kubernetes/bin/helm"
 
+# A chart cannot refer to another's files.
+FOR_THE_SEED = (
+    "files/alerts.yaml",
+    "files/dashboard.json",
+    "files/podmonitor.yaml",
+    "templates/_container.tpl",
+    "templates/monitoring.yaml",
+)
 COPIES = {
     "bases/member-rbac/admission.yaml": "member-admission.yaml",
     "gateways/cluster/admission.yaml": "gateway-admission.yaml",
@@ -157,6 +165,8 @@ def files() -> Iterator[tuple[str, str, str]]:
     """Each one's path, source and text."""
     for path, name in COPIES.items():
         yield f"manifests/{path}", f"manifests/chart/files/{name}", (CHART / "files" / name).read_text()
+    for path in FOR_THE_SEED:
+        yield f"manifests/seed-chart/{path}", f"manifests/chart/{path}", (CHART / path).read_text()
     for path, objects in objects_by_file().items():
         yield f"manifests/{path}", "manifests/chart", yaml.safe_dump_all(objects, sort_keys=False)
     yield "kubeletdnat/install/gateways.json", "manifests/chart", json.dumps(installed(), indent=1) + "\n"

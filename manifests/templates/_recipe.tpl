@@ -27,7 +27,7 @@ ports:
 {{- $image := printf "&image %s:%s" .root.Values.image.repository .root.Chart.AppVersion }}
 {{- $env := `
 - {name: KUBELETDNAT_INSTALL_GATEWAYS, value: *image}
-- {name: KUBELETDNAT_ENDPOINT, value: "my-tenant.tunnel.example.com:7838"}
+- {name: KUBELETDNAT_ENDPOINT, value: "tunnel.example.com:7838"}
 ` -}}
 {{ include "recipe.sidecar" (dict "root" .root "image" $image "env" (print $env (trim (.env | default ""))) "port" .port "apiPort" .apiPort) }}
 {{- end }}
@@ -57,8 +57,8 @@ ports:
 {{- end }}
 
 {{- define "recipe.howToUse" -}}
-# Once for the seed, change the image and tunnel.example.com. For each tenant, replace my-tenant with its name.
-# docs/platforms.md has the rest.
+# Once for the seed, change the image, and tunnel.example.com to the router's address.
+# For each tenant, replace my-tenant with its name. docs/platforms.md has the rest.
 {{- end }}
 
 {{/* Takes the lines of its selector. */}}

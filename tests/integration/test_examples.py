@@ -28,28 +28,27 @@ class Recipe:
     volumes: list
     api_flags: list
     api_mounts: list
-    service: dict
 
     @property
     def environment(self):
         return {entry["name"]: entry["value"] for entry in self.container["env"]}
 
 
-def kamaji(service, plane):
+def kamaji(plane):
     pods = plane["spec"]["controlPlane"]["deployment"]
     labels = {"kamaji.clastix.io/name": TENANT} | pods["podAdditionalMetadata"]["labels"]
     api = pods["extraArgs"]["apiServer"], pods["additionalVolumeMounts"]["apiServer"]
-    return Recipe(labels, *pods["additionalInitContainers"], pods["additionalVolumes"], *api, service)
+    return Recipe(labels, *pods["additionalInitContainers"], pods["additionalVolumes"], *api)
 
 
-def kamaji_cluster_api(service, plane):
+def kamaji_cluster_api(plane):
     pods, server = plane["spec"]["deployment"], plane["spec"]["apiServer"]
     labels = {"kamaji.clastix.io/name": TENANT} | pods["podAdditionalMetadata"]["labels"]
     api = server["extraArgs"], server["extraVolumeMounts"]
-    return Recipe(labels, *pods["extraInitContainers"], pods["extraVolumes"], *api, service)
+    return Recipe(labels, *pods["extraInitContainers"], pods["extraVolumes"], *api)
 
 
-def k0smotron(service, cluster):
+def k0smotron(cluster):
     (patch,) = (entry["patch"] for entry in cluster["spec"]["patches"])
     template = {
         "metadata": {"labels": {"app": "k0smotron", "cluster": TENANT}},
@@ -67,15 +66,14 @@ def k0smotron(service, cluster):
     (k0s,), (_, container) = template["spec"]["containers"], template["spec"]["initContainers"]
     flags = [f"--{k}={v}" for k, v in cluster["spec"]["k0sConfig"]["spec"]["api"]["extraArgs"].items()]
     labels, volumes = template["metadata"]["labels"], template["spec"]["volumes"]
-    return Recipe(labels, container, volumes, flags, k0s["volumeMounts"], service)
+    return Recipe(labels, container, volumes, flags, k0s["volumeMounts"])
 
 
 def vcluster(values):
     pods, server = values["controlPlane"]["statefulSet"], values["controlPlane"]["distro"]["k8s"]["apiServer"]
     labels = {"app": "vcluster", "release": TENANT} | pods["pods"]["labels"]
-    service = yaml.safe_load(values["experimental"]["deploy"]["host"]["manifests"])
     api = server["extraArgs"], pods["persistence"]["addVolumeMounts"]
-    return Recipe(labels, *pods["initContainers"], pods["persistence"]["addVolumes"], *api, service)
+    return Recipe(labels, *pods["initContainers"], pods["persistence"]["addVolumes"], *api)
 
 
 @cache
@@ -154,12 +152,16 @@ def test_the_pod_and_the_service_pass_a_strict_dry_run(recipe, api):
     }
     dry_run = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
 
-    result = manifests.kubectl(api, [pod, recipe.service], *dry_run)
+    result = manifests.kubectl(api, [pod, own_service()], *dry_run)
     assert result.stdout.count("(server dry run)") == 2
 
 
-def test_the_service_leads_from_the_endpoint_to_each_replica(recipe):
-    spec = recipe.service["spec"]
+def own_service():
+    return yaml.safe_load((EXAMPLES / "own-service.yaml").read_text())
+
+
+def test_a_tenants_own_service_leads_to_each_replica():
+    recipe, spec = read(kamaji), own_service()["spec"]
     (port,) = spec["ports"]
     assert port["protocol"] == "UDP"
     assert recipe.environment["KUBELETDNAT_ENDPOINT"].endswith(f":{port['port']}")

@@ -57,6 +57,7 @@ def test_a_changed_source_and_an_edited_a_missing_and_a_leftover_file_are_notice
         "examples/kamaji-cluster-api.yaml",
         "examples/vcluster.yaml",
         "manifests/monitoring/dashboard.json",
+        "manifests/seed-chart/templates/_container.tpl",
         "manifests/vpn/cluster/rbac.yaml",
         "manifests/vpn/cluster/old.yaml",
     }

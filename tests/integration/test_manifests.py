@@ -56,7 +56,9 @@ def everything(tmp_path_factory):
     )
     plane = of_kind(build("bases/apiserver"), "Deployment")[0]
     endpoint = {"KUBELETDNAT_ENDPOINT": "192.0.2.2"}
-    egress = manifests.with_workload(directory / "egress", plane, endpoint, "egress", "network-policy")
+    egress = manifests.with_workload(
+        directory / "egress", plane, endpoint, "egress", "network-policy", "own-service"
+    )
     more = {"init": build(init), "legacy": build(legacy), "egress": build(egress)}
     return {part: build(part) for part in PARTS} | more
 
@@ -96,7 +98,7 @@ def test_no_file_is_left_out_of_the_parts():
     """So the dry run sees them all."""
     reached = set()
     waiting = [MANIFESTS / part for part in (*PARTS, "components/init", "components/iptables-legacy")]
-    others = "service-checks", "events", "forwarding", "egress", "network-policy"
+    others = "service-checks", "events", "forwarding", "egress", "network-policy", "own-service"
     waiting += [MANIFESTS / "components" / name for name in others]
     while waiting:
         path = waiting.pop().resolve()
@@ -107,7 +109,7 @@ def test_no_file_is_left_out_of_the_parts():
             names += document.get("configurations", [])
             names += [patch["path"] for patch in document.get("patches", []) if "path" in patch]
             waiting += [path.parent / name for name in names]
-    assert reached == set(MANIFESTS.rglob("*.yaml")) - set(MANIFESTS.glob("chart/**/*.yaml"))
+    assert reached == set(MANIFESTS.rglob("*.yaml")) - set(MANIFESTS.glob("*chart/**/*.yaml"))
 
 
 def test_our_containers_have_a_read_only_root_and_only_the_capabilities_they_need(everything):
@@ -177,7 +179,7 @@ def test_the_gateways_spread_and_the_udp_service_select_their_pods():
 )
 @pytest.mark.parametrize("platform", ["kamaji", "k0smotron"])
 def test_a_component_refuses_a_platform_that_it_cannot_patch(tmp_path, platform, component, labels):
-    _, own = yaml.safe_load_all((MANIFESTS.parent / f"examples/{platform}.yaml").read_text())
+    own = yaml.safe_load((MANIFESTS.parent / f"examples/{platform}.yaml").read_text())
     own["metadata"]["labels"] = labels
     with pytest.raises(LabError, match="use its recipe in examples"):
         build(manifests.with_workload(tmp_path, own, {"KUBELETDNAT_SEAL": "true"}, component))

@@ -14,10 +14,9 @@ import pytest
 import yaml
 
 from tests.lab import Lab, eventually
-from tests.lab.accounts import LEASES
 from tests.lab.hosted import probes
 from tests.lab.mesh import INTERFACE, KEY, KEY_FILE
-from tests.lab.two_clusters import BOTH, NEW, OLD, SEED_NAMESPACE, TwoClusters, pods
+from tests.lab.two_clusters import BOTH, NEW, OLD, SEED, SEED_NAMESPACE, TwoClusters, pods
 
 pytestmark = [pytest.mark.kubelet, pytest.mark.online, pytest.mark.timeout(1200)]
 
@@ -63,20 +62,105 @@ def leftovers(world):
     return [name for name in names + specs if "kubeletdnat" in name]
 
 
+def fleet(world):
+    said = world.workstation.kubeletdnat("fleet", "--context=seed", "--output=json", check=False).stdout
+    return {row["name"]: row["state"] for row in json.loads(said)["controlPlanes"]}
+
+
 def test_one_apply_makes_a_control_plane_that_works_once_its_first_node_has_joined(world):
-    world.follow("getting-started.md", "Add the container")
+    world.follow("getting-started.md", "Install the router", "Add a tenant")
     assert world.api.list_nodes() == []
 
     world.join_node()
     probes.register_aggregated_api(world.api)
     eventually(world.what_works, 120, equals=BOTH)
     eventually(lambda: probes.works(world.api, "aggregated-api", 10), 60)
+    eventually(lambda: fleet(world), 60, equals={"hosted-cluster/apiserver": "ok"})
     assert "No step is broken." in (said := world.follow("getting-started.md", "Check it"))
     assert re.search(r"^ok +selector ", said, re.MULTILINE)
+    assert re.search(r"^hosted-cluster/apiserver +ok +1/1 ", said, re.MULTILINE)
     assert world.our_images() == [OLD] * 3
     assert "privileged" not in str([pod["spec"] for pod in pods(world.api, "kube-system")])
     assert traces(world) == set()
     world.api.kubectl("delete", "apiservice", "v1.aggregated.lab.example")  # it would hold up namespaces
+
+
+def test_a_second_tenant_with_the_same_ranges_shares_the_address_behind_each_kind_of_service(world, images):
+    seed = world.seed.api
+
+    def both_work():
+        for host in (world.seed.host, world.internet):
+            host.run("conntrack", "--delete", "--proto=udp", check=False)
+        for tenant in (world, other):
+            said = eventually(
+                lambda t=tenant: (
+                    t.api.kubectl("exec", probes.BACKEND, "--", "cat", "/dev/shm/name", check=False).stdout
+                ),
+                60,
+            )
+            assert said.strip() == tenant.namespace
+
+    with Lab() as lab:
+        other = TwoClusters(lab, images, beside=world)
+        other.follow("getting-started.md", "Add a tenant")
+        other.join_node()
+        eventually(other.what_works, 120, equals=BOTH)
+        for tenant in (world, other):
+            tenant.api.kubectl(
+                "exec", probes.BACKEND, "--", "sh", "-c", f"echo {tenant.namespace} > /dev/shm/name"
+            )
+        both_work()
+        assert (
+            "No step is broken."
+            in world.seed.exec(
+                world.seed.pod("kubeletdnat", "kubeletdnat-router"), "kubeletdnat", "doctor"
+            ).stdout
+        )
+
+        # Each replica knows only its own gateways, and a gateway's node has no other way in.
+        for tenant in (world, other):
+            (replica,) = pods(seed, tenant.namespace)
+            peers = set(world.seed.exec(replica, "wg", "show", INTERFACE, "peers").stdout.split())
+            assert peers and peers <= keys(tenant, "gateway", "kube-system")
+            for node in (world.node, other.node):
+                with pytest.raises(ConnectionRefusedError):
+                    node.dial(replica["status"]["podIP"], 8090, 5)
+
+        service = "patch", "service", "kubeletdnat-router", "--namespace=kubeletdnat"
+        seed.kubectl(*service, '--patch={"spec": {"sessionAffinity": "ClientIP"}}')
+        both_work()
+        seed.kubectl(*service, '--patch={"spec": {"sessionAffinity": "None"}}')
+
+        # The endpoint stays, so that no API server restarts. A firewall passes it on to the node's port.
+        values = "--set=service.type=NodePort,balancerSeconds=1"
+        world.workstation.sh(
+            f"helm upgrade kubeletdnat manifests/seed-chart --kube-context seed -n kubeletdnat --reuse-values {values}"
+        )
+        forward = f"udp dport 7838 dnat to {SEED}:30838"
+        world.internet.nft(
+            f"table ip lab_port {{ chain c {{ type nat hook prerouting priority dstnat; {forward}; }}; }}\n"
+        )
+        both_work()
+        seed.kubectl("delete", "deployment,service", "--all", f"--namespace={other.namespace}")
+        seed.kubectl(
+            "delete", "pods,configmaps", "--all", f"--namespace={other.namespace}", "--grace-period=1"
+        )
+
+
+def test_a_stream_outlives_an_upgrade_of_the_routers(world):
+    ticks = world.api.spawn_kubectl(
+        "exec", probes.BACKEND, "--", "sh", "-c", "for n in $(seq 3000); do echo $n; sleep 0.1; done"
+    )
+    ticks.wait_for_output("1\n")
+    world.follow("upgrading.md", "Upgrade the router")
+
+    def images():
+        found = world.seed.api.request("GET", "/api/v1/namespaces/kubeletdnat/pods")["items"]
+        return [pod["spec"]["containers"][0]["image"] for pod in found]
+
+    eventually(images, 120, equals=[NEW] * 2)
+    ticks.wait_for_output(f"\n{len(ticks.output().split()) + 20}\n")
+    ticks.kill()
 
 
 def test_an_upgrade_of_the_container_upgrades_the_gateways_and_the_old_pod_fails_no_call(world):
@@ -102,7 +186,8 @@ def test_an_upgrade_of_the_container_upgrades_the_gateways_and_the_old_pod_fails
 
 
 def test_removing_the_container_and_one_command_leave_nothing_in_either_cluster(world):
-    world.follow("upgrading.md", "Remove the container")
+    world.follow("upgrading.md", "Remove the container", "Remove the router")
+    world.internet.nft("delete table ip lab_port\n")
     eventually(lambda: leftovers(world), 90, equals=[])
     assert traces(world) == set()
 
@@ -130,8 +215,9 @@ def test_the_kubeconfig_can_do_nothing_else(world):
     assert may("get", "secrets", "--namespace=kubeletdnat") == may("list", "pods") == "no"
 
 
-def keys(world, kind):
-    found = world.api.request("GET", f"{LEASES}?labelSelector=kubeletdnat.io/{kind}")["items"]
+def keys(world, kind, namespace="kubeletdnat"):
+    leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+    found = world.api.request("GET", f"{leases}?labelSelector=kubeletdnat.io/{kind}")["items"]
     return {lease["metadata"]["annotations"][KEY] for lease in found}
 
 

@@ -10,9 +10,9 @@ import pytest
 from tests.lab import eventually, node
 from tests.lab.accounts import Accounts
 from tests.lab.gateways import Gateways
-from tests.lab.manifests import build, of_kind
+from tests.lab.manifests import build
 from tests.lab.programs import CHECKOUT
-from tests.lab.prometheus import Prometheus, rules, write_rules
+from tests.lab.prometheus import Prometheus, dashboard, queries, rules, write_rules
 
 TARGET = {"job": "kubeletdnat", "namespace": "hosted", "pod": "apiserver"}
 # An hour of samples, one a minute.
@@ -133,6 +133,21 @@ CASES = {
             {"kubeletdnat_blocking_webhooks match=possible": ONE},
         ],
     ),
+    "KubeletDNATRouterDown": (
+        {"up part=router": DIP}, {"part": "router"},
+        "No tenant's gateway can find a new replica, or a lost one.",
+        [{"up": ZERO}, {"up part=router": ZERO, "up part=router pod=other": ONE}],
+    ),
+    "KubeletDNATRouterLacksKeys": (
+        {"kubeletdnat_router_pods state=no-answer": TWO}, {"state": "no-answer"},
+        "2 pods give no-answer.",
+        [{"kubeletdnat_router_pods state=no-answer": BLIP, "kubeletdnat_router_pods state=no-key": TWO}],
+    ),
+    "KubeletDNATRouterDropsHandshakes": (
+        {"kubeletdnat_router_handshakes_total result=shed": RISING}, {"result": "shed"},
+        "Handshakes keep ending as shed.",
+        [{"kubeletdnat_router_handshakes_total result=unknown": RISING}],
+    ),
 }  # fmt: skip
 
 
@@ -209,44 +224,27 @@ def test_a_real_prometheus_has_data_for_each_dashboard_query_and_each_alert(lab,
     world = Gateways.of(lab, api, replicas=2, gateways=1)
     egress = world.replicas[1].use_socket()
     _, sidecar, with_socket = world.start("--probe-period", "1m")
-    prometheus, of_the_socket = Prometheus(sidecar), Prometheus(with_socket)
+    prometheus, of_the_socket = Prometheus.beside(sidecar), Prometheus.beside(with_socket)
     # A quantile has no value until something is observed between two scrapes.
     api.add_node("second", "10.1.1.12", ready=False)
-    (files,) = of_kind(build("monitoring"), "ConfigMap")
-    dashboard = json.loads(files["data"]["kubeletdnat.json"])
-    variables = {"$namespace": "hosted", "$pod": ".*", "$__rate_interval": "5m"}
-
-    def values(expression):
-        if is_of_the_socket := "_egress_" in expression:
-            egress.ask("worker")
-        series = (of_the_socket if is_of_the_socket else prometheus).query(
-            re.sub(r"\$\w+", lambda name: variables[name[0]], expression)
-        )
-        return [value for _, value in series]
 
     def has_data(expression):
-        return any(map(math.isfinite, values(expression)))
+        if is_of_the_socket := "_egress_" in expression:
+            egress.ask("worker")
+        series = (of_the_socket if is_of_the_socket else prometheus).ask(expression)
+        return any(math.isfinite(value) for _, value in series)
 
     def colours():
-        """Of the tiles for tunnels and for nodes."""
-        return [
-            [step["color"] for step in steps if (step["value"] or 0) <= value][-1]
-            for tile in dashboard["panels"][:2]
-            for steps in [tile["fieldConfig"]["defaults"]["thresholds"]["steps"]]
-            for value in values(tile["targets"][0]["expr"])
-        ]
+        return [prometheus.colour(title) for title in ("Tunnels down", "Unreachable nodes, worst pod")]
 
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    assert len(queries) >= len(dashboard["panels"]) > 0
-    for variable in dashboard["templating"]["list"][1:]:
+    # Only replicas are scraped. test_fleet.py has a router.
+    asked = [
+        each.replace('role="gateway"', 'role="control-plane"') for each in queries() if "router" not in each
+    ]
+    for variable in dashboard()["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        queries.append(selector + f' and on () count(kubeletdnat_build_info{{{label}!=""}})')
-    for rule in rules():
-        selectors = re.findall(r"\b(?:up|kubeletdnat_\w+)(?:\{.*?\})?", rule["expr"])
-        assert selectors, rule["alert"]
-        # Only replicas are scraped.
-        queries += [selector.replace('role="gateway"', 'role="control-plane"') for selector in selectors]
-    eventually(lambda: list(itertools.filterfalse(has_data, queries)), 120, equals=[])
+        asked.append(selector + f' and on () count(kubeletdnat_build_info{{{label}!=""}})')
+    eventually(lambda: list(itertools.filterfalse(has_data, asked)), 120, equals=[])
 
     eventually(colours, 60, equals=["green", "green"])
 

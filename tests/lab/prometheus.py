@@ -2,12 +2,16 @@
 
 import http.client
 import json
+import re
+from collections.abc import Mapping
 from contextlib import closing
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlencode
 
 from . import manifests
+from .host import Host
 from .nodes import Object
 from .product import Sidecar
 from .programs import LabError
@@ -26,29 +30,50 @@ def write_rules(directory: Path) -> Path:
     return path
 
 
+def dashboard() -> Object:
+    (files,) = manifests.of_kind(manifests.build("monitoring"), "ConfigMap")
+    return json.loads(files["data"]["kubeletdnat.json"])
+
+
+@cache
+def panels() -> dict[str, Object]:
+    return {panel["title"]: panel for panel in dashboard()["panels"]}
+
+
+def queries() -> list[str]:
+    """Those of the dashboard's panels, and each series that an alert reads."""
+    found = [target["expr"] for panel in panels().values() for target in panel["targets"]]
+    for rule in rules():
+        selectors = re.findall(r"\b(?:up|kubeletdnat_\w+)(?:\{.*?\})?", rule["expr"])
+        assert selectors, rule["alert"]
+        found += selectors
+    return found
+
+
 def _spec(kind: str) -> Object:
     (thing,) = manifests.of_kind(manifests.build("monitoring"), kind)
     return thing["spec"]
 
 
 class Prometheus:
-    """Runs beside the sidecar, which it knows as the pod `hosted/apiserver`."""
-
-    def __init__(self, sidecar: Sidecar) -> None:
-        self.host = host = sidecar.host
+    def __init__(self, host: Host, targets: Mapping[str, Mapping[str, str]]) -> None:
+        """By address and port, what Kubernetes tells of each pod: `namespace`, `pod_name` and the like."""
+        self.host = host
         (endpoint,) = _spec("PodMonitor")["podMetricsEndpoints"]
-        target = {
-            "targets": [f"127.0.0.1:{sidecar.port}"],
-            "labels": {"namespace": "hosted", "pod": "apiserver"},
-        }
+        # The operator adds these two.
+        steps = [
+            {"targetLabel": "namespace", "sourceLabels": ["__meta_kubernetes_namespace"]},
+            {"targetLabel": "pod", "sourceLabels": ["__meta_kubernetes_pod_name"]},
+            *endpoint["relabelings"],
+        ]
         job = {
             "job_name": "podMonitor/monitoring/kubeletdnat/0",
             "metrics_path": endpoint["path"],
-            "static_configs": [target],
-            "relabel_configs": [
-                {"target_label": step["targetLabel"], "replacement": step["replacement"]}
-                for step in endpoint["relabelings"]
+            "static_configs": [
+                {"targets": [target], "labels": {f"__meta_kubernetes_{key}": told[key] for key in told}}
+                for target, told in targets.items()
             ],
+            "relabel_configs": [{key.replace("L", "_l"): step[key] for key in step} for step in steps],
         }
         config = host.directory / "prometheus.json"
         document = {
@@ -61,6 +86,26 @@ class Prometheus:
         self.process = host.spawn("prometheus", f"--config.file={config}", *options)
         self.process.wait_for_output("Server is ready to receive web requests")
         self.process.wait_until(lambda: self.query("up == 1"), 120)
+
+    @classmethod
+    def beside(cls, sidecar: Sidecar) -> Self:
+        """Which it knows as the pod `hosted/apiserver`."""
+        return cls(
+            sidecar.host, {f"127.0.0.1:{sidecar.port}": {"namespace": "hosted", "pod_name": "apiserver"}}
+        )
+
+    def ask(self, expression: str) -> list[tuple[dict[str, str], float]]:
+        """One of the dashboard's, for all pods."""
+        variables = {"$namespace": ".*", "$pod": ".*", "$__rate_interval": "5m"}
+        return self.query(re.sub(r"\$\w+", lambda name: variables[name[0]], expression))
+
+    def colour(self, title: str) -> str | None:
+        """Of one of the dashboard's tiles."""
+        tile = panels()[title]
+        steps = tile["fieldConfig"]["defaults"]["thresholds"]["steps"]
+        for _, value in self.ask(tile["targets"][0]["expr"]):
+            return [step["color"] for step in steps if (step["value"] or 0) <= value][-1]
+        return None
 
     def query(self, expression: str) -> list[tuple[dict[str, str], float]]:
         found = self.get(f"query?{urlencode({'query': expression})}")["result"]

@@ -16,6 +16,7 @@ from pathlib import Path
 import yaml
 
 from .apiserver import ApiServer
+from .host import Host
 from .hosted import probes, web
 from .hosted.kube_proxy import start_kube_proxy
 from .image import Images
@@ -31,9 +32,7 @@ SEED_NAMESPACE = "hosted-cluster"
 BOTH = {"exec", "webhook"}
 # Two names for the one built image.
 OLD, NEW = (f"registry.example/kubeletdnat:{tag}" for tag in ("0.2.0", "0.3.0"))
-_API_ADDRESS, _NODE = "192.0.2.1", "10.1.0.11"
-_ROUTER, _SEED, _NAT, _WORKSTATION = (f"198.51.100.{number}" for number in range(1, 5))
-_SERVICES = f"/api/v1/namespaces/{SEED_NAMESPACE}/services"
+_NODE, _ROUTER, SEED = "10.1.0.11", "198.51.100.1", "198.51.100.2"
 _NO_WAY_IN = """
 table ip lab {
     chain leaving { type nat hook postrouting priority srcnat; oifname "eth0" masquerade; }
@@ -60,27 +59,32 @@ class _InAPod(ApiServer):
 class TwoClusters:
     """Both use 10.244.0.0/24 for pods and 10.96.0.0/24 for Services, and each has a real kube-proxy."""
 
-    def __init__(self, lab: Lab, images: Images) -> None:
-        self._lab, self._images = lab, images
-        self.seed = SingleNode(lab, "endpointslice")
-        self.internet, self.node, self.workstation = map(lab.host, ("internet", "worker", "workstation"))
-        self._make_network()
-        start_kube_proxy(lab, self.seed.host, self.seed.api, self.seed.kubelet.name)
-        self.seed.kubelet.import_image(images.api_server)
-        self.seed.kubelet.import_image(images.product, OLD, NEW)
-        self._stop = threading.Event()
-        cloud = threading.Thread(target=self._be_the_cloud, daemon=True)
-        cloud.start()
-        lab.defer(lambda: (self._stop.set(), cloud.join(60)))
-
-        self.api = _InAPod(self.workstation, address=_API_ADDRESS, etcd=self.seed.api.etcd)
+    def __init__(self, lab: Lab, images: Images, beside: "TwoClusters | None" = None) -> None:
+        """A tenant `beside` another shares only its seed."""
+        self._lab, self._images, number = lab, images, 10 if beside else 0
+        self.namespace, self._address = (
+            "another-cluster" if beside else SEED_NAMESPACE,
+            f"192.0.2.{number + 1}",
+        )
+        if beside:
+            self.seed, self.internet, self._switch = beside.seed, beside.internet, beside._switch
+        else:
+            self._make_seed()
+        self.node, self.workstation = map(lab.host, ("worker", "workstation"))
+        self._plug(self.node, f"198.51.100.{number + 3}")
+        self._plug(self.workstation, f"198.51.100.{number + 4}")
+        self.node.ip(f"address add {_NODE} dev lo")
+        self.node.forward()
+        self.node.nft(_NO_WAY_IN)
+        self.seed.api.connect(self.workstation)
+        self.api = _InAPod(self.workstation, address=self._address, etcd=self.seed.api.etcd)
         self._furnish_workstation()
         self._add_secrets()
 
     def start_control_plane(self) -> None:
         """With nothing of ours."""
         self.seed.apply(self.workstation.directory / "control-plane")
-        self.seed.pod(SEED_NAMESPACE, "apiserver")
+        self.seed.pod(self.namespace, "apiserver")
 
     def join_node(self) -> None:
         """Starts the hosted cluster's controllers, and its first node with a webhook's pod."""
@@ -103,7 +107,8 @@ class TwoClusters:
         chosen = "".join(sections[heading] for heading in headings or sections)
         blocks = re.findall(r"^```sh\n(.*?)^```", chosen, re.MULTILINE | re.DOTALL)
         assert blocks, f"{page} has no commands under {headings}"
-        return self.workstation.run("bash", "-euxo", "pipefail", "-c", "".join(blocks), timeout=420).stdout
+        script = "".join(blocks).replace(SEED_NAMESPACE, self.namespace)
+        return self.workstation.run("bash", "-euxo", "pipefail", "-c", script, timeout=420).stdout
 
     def what_works(self) -> set[str]:
         """Each makes the API server dial afresh."""
@@ -116,7 +121,7 @@ class TwoClusters:
 
     def our_images(self) -> list[str]:
         every = pods(self.api, "kubeletdnat") + pods(self.api, "kube-system")
-        specs = [pod["spec"] for pod in every + pods(self.seed.api, SEED_NAMESPACE)]
+        specs = [pod["spec"] for pod in every + pods(self.seed.api, self.namespace)]
         containers = [each for spec in specs for each in spec["containers"] + spec.get("initContainers", [])]
         return [each["image"] for each in containers if each["name"] == "kubeletdnat"]
 
@@ -130,40 +135,49 @@ class TwoClusters:
             return connection.getresponse().status
         return None
 
-    def _make_network(self) -> None:
-        switch = Switch(self.internet, f"{_ROUTER}/24")
-        for host, address in ((self.seed.host, _SEED), (self.node, _NAT), (self.workstation, _WORKSTATION)):
-            switch.plug(host, address)
-            # By the router even for a neighbour, so that it sees both directions.
-            host.ip(f"route add default via {_ROUTER} dev eth0 onlink")
+    def _plug(self, host: Host, address: str) -> None:
+        self._switch.plug(host, address)
+        # By the router even for a neighbour, so that it sees both directions.
+        host.ip(f"route add default via {_ROUTER} dev eth0 onlink")
+
+    def _make_seed(self) -> None:
+        lab = self._lab
+        self.seed = SingleNode(lab, "endpointslice,garbagecollector,namespace")
+        self.internet = lab.host("internet")
+        self._switch = Switch(self.internet, f"{_ROUTER}/24")
+        self._plug(self.seed.host, SEED)
         self.internet.forward()
-        self.internet.ip(f"route add 192.0.2.0/24 via {_SEED}")
+        self.internet.ip(f"route add 192.0.2.0/24 via {SEED}")
         # The internet has no route there in any case. A reset saves waiting for that.
         self.seed.host.nft(
             "table ip lab { chain passing { type filter hook forward priority filter; "
             'oifname "eth0" ip daddr 10.0.0.0/8 ct state new meta l4proto tcp reject with tcp reset; }; }\n'
         )
-        for interface in ("all", switch.name):
+        for interface in ("all", self._switch.name):
             self.internet.sysctl(f"net.ipv4.conf.{interface}.send_redirects", 0)
-        self.node.ip(f"address add {_NODE} dev lo")
-        self.node.forward()
-        self.node.nft(_NO_WAY_IN)
-        self.seed.api.connect(self.workstation)
+        start_kube_proxy(lab, self.seed.host, self.seed.api, self.seed.kubelet.name)
+        self.seed.kubelet.import_image(self._images.api_server)
+        self.seed.kubelet.import_image(self._images.product, OLD, NEW)
+        self._stop = threading.Event()
+        cloud = threading.Thread(target=self._be_the_cloud, daemon=True)
+        cloud.start()
+        lab.defer(lambda: (self._stop.set(), cloud.join(60)))
 
     def _be_the_cloud(self) -> None:
         """Gives each balancer the address that it asks for, and the VPN's Service its name in DNS."""
         api, served = self.seed.api, set()
         while not self._stop.wait(0.5):
-            for service in api.request("GET", _SERVICES)["items"]:
+            for service in api.request("GET", "/api/v1/services")["items"]:
                 name, uid, spec = service["metadata"]["name"], service["metadata"]["uid"], service["spec"]
-                if uid in served:
+                if uid in served or "loadBalancerIP" not in spec:
                     continue
                 served.add(uid)
                 status = {"loadBalancer": {"ingress": [{"ip": spec["loadBalancerIP"]}]}}
-                api.request("PATCH", f"{_SERVICES}/{name}/status", {"status": status})
+                path = f"/api/v1/namespaces/{service['metadata']['namespace']}/services/{name}"
+                api.request("PATCH", f"{path}/status", {"status": status})
                 if name == "kubeletdnat-vpn":
                     server = Path(web.__file__).with_name("dns_server.py")
-                    known = f"{name}.{SEED_NAMESPACE}.svc.cluster.local"
+                    known = f"{name}.{self.namespace}.svc.cluster.local"
                     self.seed.host.spawn(sys.executable, "-I", server, known, spec["clusterIP"], name="dns")
 
     def _furnish_workstation(self) -> None:
@@ -186,20 +200,20 @@ class TwoClusters:
             }
 
         settings = [
-            f"ADVERTISE_ADDRESS={_API_ADDRESS}",
+            f"ADVERTISE_ADDRESS={self._address}",
             f"ETCD_SERVERS={ETCD_FOR_PODS}",
             "SERVICE_CIDR=10.96.0.0/24",
             "GOGC=400",
         ]
         command = "/spec/template/spec/containers/0/command/-"
         own = {
-            "namespace": SEED_NAMESPACE,
+            "namespace": self.namespace,
             "resources": ["../manifests/bases/apiserver"],
             "images": [{"name": "kube-apiserver", "newName": "localhost/kube-apiserver", "newTag": "lab"}],
             "configMapGenerator": [{"name": "apiserver", "literals": settings}],
             "patches": [
-                add("Service", "/spec/loadBalancerIP", _API_ADDRESS),
-                add("Deployment", command, "--etcd-prefix=/hosted"),
+                add("Service", "/spec/loadBalancerIP", self._address),
+                add("Deployment", command, f"--etcd-prefix=/{self.namespace}"),
                 # No controller here would remove that taint.
                 add("Deployment", command, "--disable-admission-plugins=TaintNodesByCondition"),
             ],
@@ -209,9 +223,11 @@ class TwoClusters:
 
     def _add_secrets(self) -> None:
         # As kubeadm's does, the certificate leaves out 127.0.0.1.
-        self._pki = self.api.authority.api_server_files([_API_ADDRESS, "10.96.0.1", "kubernetes.default.svc"])
-        self.seed.add_secret(SEED_NAMESPACE, "apiserver-pki", self._pki)
-        self.seed.add_secret(SEED_NAMESPACE, "admin-kubeconfig", {"kubeconfig": self.api.admin_kubeconfig})
+        self._pki = self.api.authority.api_server_files(
+            [self._address, "10.96.0.1", "kubernetes.default.svc"]
+        )
+        self.seed.add_secret(self.namespace, "apiserver-pki", self._pki)
+        self.seed.add_secret(self.namespace, "admin-kubeconfig", {"kubeconfig": self.api.admin_kubeconfig})
 
     def _start_webhook(self) -> None:
         services = ("webhook", "aggregated-api")

@@ -202,3 +202,33 @@ spec:
             description: >-
               {{ $labels.namespace }}/{{ $labels.pod }}: If all gateways are lost at once, none can be replaced.
             runbook_url: docs/alerts.md#kubeletdnatwebhookblocksgateways
+        - alert: KubeletDNATRouterDown
+          expr: up{job="kubeletdnat",part="router"} == 0 unless on (namespace) up{job="kubeletdnat",part="router"} == 1
+          for: 2m
+          labels:
+            severity: critical
+          annotations:
+            summary: No router answers scrapes.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: No tenant's gateway can find a new replica, or a lost one.
+            runbook_url: docs/alerts.md#kubeletdnatrouterdown
+        - alert: KubeletDNATRouterLacksKeys
+          expr: kubeletdnat_router_pods{state=~"no-answer|key-taken"} > 0
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: The router cannot lead gateways to some replicas.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: {{ $value }} pods give {{ $labels.state }}.
+            runbook_url: docs/alerts.md#kubeletdnatrouterlackskeys
+        - alert: KubeletDNATRouterDropsHandshakes
+          expr: rate(kubeletdnat_router_handshakes_total{result=~"shed|failed"}[5m]) > 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: The router is flooded, or cannot route.
+            description: >-
+              {{ $labels.namespace }}/{{ $labels.pod }}: Handshakes keep ending as {{ $labels.result }}.
+            runbook_url: docs/alerts.md#kubeletdnatrouterdropshandshakes

@@ -1,9 +1,26 @@
 {{/* Our container, wherever it runs. ../../templates puts these pieces into the components and the examples. */}}
 
+{{- define "kubeletdnat.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ print .Values.image.repository ":" (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the root, and the values that have a nodeSelector and tolerations. */}}
+{{- define "kubeletdnat.placement" -}}
+nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") (.nodeSelector | default dict) | toYaml | nindent 2 }}
+{{- with .tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .root.Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
 {{/* What `kubeletdnat run` has in every role. */}}
 {{- define "kubeletdnat.container" -}}
 resources: {{- toYaml .Values.resources | nindent 2 }}
-{{ include "kubeletdnat.confined" (.Values.iptablesLegacy | ternary (list "NET_ADMIN" "NET_RAW") (list "NET_ADMIN")) }}
+{{ include "kubeletdnat.confined" (.Values.iptablesLegacy | default false | ternary (list "NET_ADMIN" "NET_RAW") (list "NET_ADMIN")) }}
 startupProbe:
   httpGet: {path: /healthz, port: dnat-metrics}
   periodSeconds: 1

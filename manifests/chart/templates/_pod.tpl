@@ -1,9 +1,3 @@
-{{- define "kubeletdnat.image" -}}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
-image: {{ print .Values.image.repository ":" (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-{{- end }}
-
 {{/* The flags of one `kind` of pod (gateways, mesh or vpn), as a JSON object of texts. */}}
 {{- define "kubeletdnat.flags" -}}
 {{- $values := .root.Values }}
@@ -99,17 +93,6 @@ resources:
     cpu: 10m
     memory: 16Mi
 {{ include "kubeletdnat.confined" (list "NET_ADMIN") }}
-{{- end }}
-
-{{/* Takes the root, and the values that have a nodeSelector and tolerations. */}}
-{{- define "kubeletdnat.placement" -}}
-nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") (.nodeSelector | default dict) | toYaml | nindent 2 }}
-{{- with .tolerations }}
-tolerations: {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- with .root.Values.imagePullSecrets }}
-imagePullSecrets: {{- toYaml . | nindent 2 }}
-{{- end }}
 {{- end }}
 
 {{/* A tainted or unready node is the one whose logs are wanted. */}}

@@ -1,10 +1,7 @@
-# All that a control plane needs: the sidecar with the egress socket, which installs its own gateways, and the UDP
-# Service. It patches each workload that has the label below, whose first container must be the API server, with a
-# `command`. Use it for one control plane in a namespace.
+# All that a control plane needs beside the seed's router: the sidecar with the egress socket, which installs its own
+# gateways. It patches each workload that has the label below, whose first container must be the API server, with a `command`.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources:
-  - service.yaml
 configurations:
   - images.yaml
 patches:

@@ -10,15 +10,11 @@ spec:
       kubeletdnat.io/run: "true"
   policyTypes: [Ingress, Egress]
   ingress:
-    # The API server and WireGuard, from anywhere.
+    # The API server and WireGuard. The metrics' port is in no Service: Prometheus and the routers call it, and so does
+    # the seed's API server for `fleet`, which no selector can name.
     - ports:
         - {protocol: TCP, port: 6443}
         - {protocol: UDP, port: 7838}
-    - from:
-        - namespaceSelector:
-            matchLabels:
-              kubernetes.io/metadata.name: monitoring
-      ports:
         - {protocol: TCP, port: dnat-metrics}
   # Gateways call us, so the tunnel needs no rule here.
   egress:

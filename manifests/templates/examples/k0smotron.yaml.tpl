@@ -4,8 +4,6 @@
 ` -}}
 # A k0smotron control plane with kubeletdnat in place of Konnectivity.
 {{ include "recipe.howToUse" . }}
-{{ include "recipe.tenantsService" (list "app: k0smotron" "cluster: my-tenant") }}
----
 apiVersion: k0smotron.io/v1beta2
 kind: Cluster
 metadata:

@@ -1,7 +1,5 @@
 # Kamaji under Cluster API, whose provider overwrites the TenantControlPlane. Name this in your Cluster's controlPlaneRef.
 {{ include "recipe.howToUse" . }}
-{{ include "recipe.tenantsService" (list "kamaji.clastix.io/name: my-tenant") }}
----
 apiVersion: controlplane.cluster.x-k8s.io/v1alpha2
 kind: KamajiControlPlane
 metadata:

@@ -1,7 +1,5 @@
 # A Kamaji control plane with kubeletdnat in place of Konnectivity.
 {{ include "recipe.howToUse" . }}
-{{ include "recipe.tenantsService" (list "kamaji.clastix.io/name: my-tenant") }}
----
 apiVersion: kamaji.clastix.io/v1alpha1
 kind: TenantControlPlane
 metadata:

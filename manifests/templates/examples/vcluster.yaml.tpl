@@ -23,8 +23,3 @@ controlPlane:
         - {{ include "recipe.mount" . }}
       addVolumes:
         {{- include "recipe.volumes" (dict "secret" "vc-my-tenant" "key" "config" "comesLate" true) | nindent 8 }}
-experimental:
-  deploy:
-    host:
-      manifests: |
-        {{- include "recipe.tenantsService" (list "app: vcluster" "release: my-tenant") | nindent 8 }}
