@@ -15,6 +15,7 @@ from benchmarks import (
     mesh,
     planning,
     repair,
+    router,
     scale,
     streams,
 )
@@ -31,6 +32,7 @@ PARTS = (
     "gateways",
     "steady",
     "streams",
+    "router",
     "mesh",
     "start",
     "rest",
@@ -93,7 +95,9 @@ def run(results: Results, parts: set[str], count: int, samples: int) -> None:
         gateways.measure_steadiness(results, 300)
     if "streams" in parts:
         streams.measure(results, samples)
-    if parts <= {"connect", "remote", "scale", "plan", "gateways", "steady", "streams"}:
+    if "router" in parts:
+        router.measure(results, samples // 4)
+    if parts <= set(PARTS[: PARTS.index("mesh")]):
         return
     with Lab() as lab:
         api = ApiServer(lab.host("api"), f"--service-cluster-ip-range={kube_proxy.SERVICE_RANGE}")

@@ -112,7 +112,7 @@ def _join(world: Gateways) -> float:
         replica.start()
         while f'"{replica.name}"'.encode() not in watch.read_event():
             pass
-        seconds = _until_connected(world, replica, time.monotonic())
+        seconds = until_connected(world, replica, time.monotonic())
     replica.agent.stop()
     world.remove(replica)
     return seconds
@@ -138,7 +138,7 @@ def _fail_over(world: Gateways, fault: Callable[[Gateway], contextlib.AbstractCo
     time.sleep(random.uniform(0.1, 0.35 if fault is _silent else 1.1))  # anywhere between two checks
     began = time.monotonic()
     with fault(gateway):
-        return _until_connected(world, replica, began)
+        return until_connected(world, replica, began)
 
 
 def _wait_in_vain(world: Gateways) -> float:
@@ -160,8 +160,8 @@ def _one_with_a_standby(world: Gateways) -> Replica:
     return random.choice(world.replicas)
 
 
-def _until_connected(world: Gateways, replica: Replica, began: float) -> float:
-    while replica.host.ask(world.workers[0].address, timeout=0.02) != "worker":
+def until_connected(world: Gateways, replica: Replica, began: float) -> float:
+    while replica.host.ask(world.workers[0].address, timeout=0.02) != world.workers[0].name:
         assert time.monotonic() < began + PATIENCE, replica.agent.process.tail()
         time.sleep(0.005)
     return time.monotonic() - began

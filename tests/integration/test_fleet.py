@@ -101,8 +101,13 @@ def test_fleet_and_the_dashboard_agree_with_real_packets_on_each_outage(lab, api
     targets[f"{router.address}:8090"] = {"namespace": "kubeletdnat", "pod_name": "router"} | part
     prometheus = Prometheus(seed.balancer.host, targets)
 
+    def reaches_its_kubelet(tenant):
+        (node,) = tenant.workers
+        port = api.get_node(node.name)["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        return tenant.replicas[0].caller.ask(node.address, port) == node.name
+
     def cut_off():
-        return {each.name for each in tenants if not each.replicas[0].caller.ask(each.workers[0].address)}
+        return {each.name for each in tenants if not reaches_its_kubelet(each)}
 
     def views():
         """Whom fleet calls broken; whether its order and status, the table and the tile say the same."""

@@ -9,17 +9,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPException
+from itertools import product
 
 import pytest
 import yaml
 
 from tests.lab import Lab, eventually
+from tests.lab.handshake import is_answered
 from tests.lab.hosted import probes
 from tests.lab.mesh import INTERFACE, KEY, KEY_FILE
 from tests.lab.two_clusters import BOTH, NEW, OLD, SEED, SEED_NAMESPACE, TwoClusters, pods
 
 pytestmark = [pytest.mark.kubelet, pytest.mark.online, pytest.mark.timeout(1200)]
 
+SHOW_KEY = "wg", "show", INTERFACE, "private-key"
 PROBE = (
     "/api/v1/namespaces/default/configmaps?dryRun=All",
     json.dumps({"metadata": {"name": "probe", "labels": {"probe": "webhook"}}}),
@@ -117,14 +120,14 @@ def test_a_second_tenant_with_the_same_ranges_shares_the_address_behind_each_kin
             ).stdout
         )
 
-        # Each replica knows only its own gateways, and a gateway's node has no other way in.
-        for tenant in (world, other):
-            (replica,) = pods(seed, tenant.namespace)
-            peers = set(world.seed.exec(replica, "wg", "show", INTERFACE, "peers").stdout.split())
-            assert peers and peers <= keys(tenant, "gateway", "kube-system")
-            for node in (world.node, other.node):
-                with pytest.raises(ConnectionRefusedError):
-                    node.dial(replica["status"]["podIP"], 8090, 5)
+        # A tenant has its gateways' keys, and may learn any replica's public one.
+        def is_let_in(tenant, host):
+            gateway = pods(tenant.api, "kube-system")[0]["metadata"]["name"]
+            private = tenant.api.kubectl("exec", "-n", "kube-system", gateway, "--", *SHOW_KEY).stdout
+            (public,) = keys(host, "member", "kube-system")
+            return any(is_answered(tenant.node, private, public, ("192.0.2.2", 7838)) for _ in range(5))
+
+        assert [is_let_in(*pair) for pair in product((world, other), repeat=2)] == [True, False, False, True]
 
         service = "patch", "service", "kubeletdnat-router", "--namespace=kubeletdnat"
         seed.kubectl(*service, '--patch={"spec": {"sessionAffinity": "ClientIP"}}')
@@ -132,10 +135,8 @@ def test_a_second_tenant_with_the_same_ranges_shares_the_address_behind_each_kin
         seed.kubectl(*service, '--patch={"spec": {"sessionAffinity": "None"}}')
 
         # The endpoint stays, so that no API server restarts. A firewall passes it on to the node's port.
-        values = "--set=service.type=NodePort,balancerSeconds=1"
-        world.workstation.sh(
-            f"helm upgrade kubeletdnat manifests/seed-chart --kube-context seed -n kubeletdnat --reuse-values {values}"
-        )
+        upgrade = "upgrade kubeletdnat manifests/seed-chart --kube-context=seed --namespace=kubeletdnat"
+        world.workstation.sh(f"helm {upgrade} --reuse-values --set=service.type=NodePort,balancerSeconds=1")
         forward = f"udp dport 7838 dnat to {SEED}:30838"
         world.internet.nft(
             f"table ip lab_port {{ chain c {{ type nat hook prerouting priority dstnat; {forward}; }}; }}\n"

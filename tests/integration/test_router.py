@@ -4,11 +4,12 @@ import json
 import os
 import socket
 import time
+from functools import partial
 
 import pytest
 
 from tests.lab import consistently, eventually
-from tests.lab.handshake import call_from_the_future
+from tests.lab.handshake import is_answered
 from tests.lab.mesh import INTERFACE, PATIENCE, made_up_key
 from tests.lab.release import OLD
 from tests.lab.routed import RoutedSeed, handshake_for
@@ -68,9 +69,9 @@ def test_a_gateway_gets_nothing_from_another_tenants_replica_or_from_the_router(
     one, other = started(seed, "one", "other")
     (gateway,), (own,), (victim,) = one.gateways, one.replicas, other.replicas
     host, port = seed.balancer.endpoint.split(":")
-    call_from_the_future(gateway, own, (host, int(port)), 0)
-    with pytest.raises(AssertionError):
-        call_from_the_future(gateway, victim, (host, int(port)), 0, patience=1)
+    call = partial(is_answered, gateway.host, gateway.wg("show", INTERFACE, "private-key"))
+    eventually(lambda: call(own.key, (host, int(port))))
+    consistently(lambda: not call(victim.key, (host, int(port))))
     assert any(victim.address in flow and "UNREPLIED" in flow for flow in seed.routers[0].flows())
     assert gateway.known_key not in victim.peers()
     assert [gateway.host.ask(address) for address in (victim.address, *victim.tunnel_addresses())] == [

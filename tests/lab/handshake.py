@@ -14,6 +14,7 @@ from hashlib import blake2s
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from .host import Host
 from .mesh import INTERFACE, Machine
 from .waiting import eventually
 
@@ -21,27 +22,25 @@ _TAI64_EPOCH = 2**62 + 10
 _INITIATION, _RESPONSE = 1, 2
 
 
-def call_from_the_future(
-    caller: Machine, callee: Machine, endpoint: tuple[str, int], seconds: int, patience: float = 30
-) -> None:
+def call_from_the_future(caller: Machine, callee: Machine, endpoint: tuple[str, int], seconds: int) -> None:
     """With the caller's key, from its host. Returns once the callee has accepted it."""
-    private = base64.b64decode(caller.wg("show", INTERFACE, "private-key"))
-    own, other = X25519PrivateKey.from_private_bytes(private), base64.b64decode(callee.key)
-
-    def is_answered() -> bool:
-        # On a fresh flow each time, since a balancer may pick another replica.
-        with caller.host.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
-            udp.settimeout(0.3)
-            udp.sendto(initiation(own, other, time.time() + seconds), endpoint)
-            try:
-                return udp.recv(256)[0] == _RESPONSE
-            except TimeoutError:
-                return False
-
-    eventually(is_answered, patience)
+    private, public = caller.wg("show", INTERFACE, "private-key"), callee.key
+    eventually(lambda: is_answered(caller.host, private, public, endpoint, seconds), 30)
 
 
-def initiation(own: X25519PrivateKey, other: bytes, when: float) -> bytes:
+def is_answered(host: Host, private: str, public: str, endpoint: tuple[str, int], ahead: int = 0) -> bool:
+    """On a fresh flow each time, since a balancer may pick another replica."""
+    own = X25519PrivateKey.from_private_bytes(base64.b64decode(private))
+    with host.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        udp.settimeout(0.3)
+        udp.sendto(_initiation(own, base64.b64decode(public), time.time() + ahead), endpoint)
+        try:
+            return udp.recv(256)[0] == _RESPONSE
+        except TimeoutError:
+            return False
+
+
+def _initiation(own: X25519PrivateKey, other: bytes, when: float) -> bytes:
     ephemeral, responder = X25519PrivateKey.generate(), X25519PublicKey.from_public_bytes(other)
     chain = _hash(b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s")
     digest = _hash(_hash(chain, b"WireGuard v1 zx2c4 Jason@zx2c4.com"), other)

@@ -165,7 +165,7 @@ class RoutedSeed(Mesh):
     def delete_pod(self, namespace: str, name: str) -> None:
         self.api.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}?gracePeriodSeconds=0")
 
-    def add_stand_ins(self, workloads: Iterable[str]) -> list[str]:
+    def add_stand_ins(self, workloads: Iterable[str], size: int = 0) -> list[str]:
         """A pod for each, in the namespace `crowd`. Returns the addresses for `serve_stand_ins`."""
         pods = [(workload, str(next(self._stand_ins))) for workload in workloads]
         self._make_namespace("crowd")
@@ -173,7 +173,8 @@ class RoutedSeed(Mesh):
         def add(workload: str, address: str) -> None:
             owner = {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": workload, "uid": workload}
             name = f"{workload}-{address.replace('.', '-')}"
-            self.add_pod("crowd", name, [address], ownerReferences=[owner | {"controller": True}])
+            metadata = {"ownerReferences": [owner | {"controller": True}], "annotations": {"a": "a" * size}}
+            self.add_pod("crowd", name, [address], **metadata)
 
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(add, *zip(*pods, strict=True)))
