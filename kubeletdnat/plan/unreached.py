@@ -8,7 +8,10 @@ from kubeletdnat.cluster.member import Member
 from kubeletdnat.config import Config
 from kubeletdnat.plan.gateways import Gateways
 
-NO_AFFINITY = "turn off client-address affinity (sessionAffinity: None), and set publishNotReadyAddresses"
+NO_AFFINITY = (
+    "turn off client-address affinity (sessionAffinity: None), and set publishNotReadyAddresses; "
+    "or if the endpoint is a router, run doctor there"
+)
 
 
 class Cause(Enum):

@@ -9,8 +9,11 @@ import pytest
 
 from kubeletdnat.config import Config
 from kubeletdnat.egress.relay import empty_tally
+from kubeletdnat.observe.gauges import RouterGauges
 from kubeletdnat.observe.metrics import Metrics
 from kubeletdnat.plan.gateways import Choice, GatewayPeer, Gateways
+from kubeletdnat.plan.seed import Seed
+from kubeletdnat.router.handshakes import Result
 from kubeletdnat.sync.status import Status
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
@@ -60,6 +63,21 @@ def test_each_table_has_the_names_types_and_labels(heading, settings):
     families = {name: family for name, family in exported(**settings).items() if name not in others}
     documented = {name: (kind, set(labels)) for (name,), (kind,), labels, _ in rows(heading)}
     assert documented == {name: (family.type, labels_of(family)) for name, family in families.items()} != {}
+
+
+def test_the_routers_table_has_the_names_types_labels_and_values():
+    gauges = RouterGauges(Seed, mock.Mock(answered=0, unanswered=0), dict.fromkeys(Result, 0))
+    assert [
+        (name, kind, labels, set(values)) for (name,), (kind,), labels, values in rows("On a router")
+    ] == [
+        (
+            each.samples[0].name,
+            each.type,
+            [*labels_of(each)],
+            {v for s in each.samples for v in s.labels.values()},
+        )
+        for each in gauges.collect()
+    ]
 
 
 def test_the_values_of_each_label_are_listed():
