@@ -22,6 +22,7 @@ class Pod(msgspec.Struct, frozen=True, gc=False):
     starts: int = 0  # of the container with that port, whose key may be new each time
     is_unready: bool = False
     is_leaving: bool = False
+    has_ended: bool = False  # an evicted one stays for long
 
 
 class Answer(msgspec.Struct, rename="camel"):
@@ -110,7 +111,8 @@ def decode_pod(raw: Json) -> tuple[str, Pod]:
     states = [
         each for each in status.init_container_statuses + status.container_statuses if each.name == container
     ]
-    addresses = () if status.phase in ("Succeeded", "Failed") else status.addresses
+    has_ended = status.phase in ("Succeeded", "Failed")
+    addresses = () if has_ended else status.addresses
     return metadata.resource_version, Pod(
         metadata.name and f"{metadata.namespace}/{metadata.name}",
         metadata.uid,
@@ -121,6 +123,7 @@ def decode_pod(raw: Json) -> tuple[str, Pod]:
         sum(each.restart_count + each.started for each in states),
         _Condition("Ready", "False") in status.conditions,
         bool(metadata.deletion_timestamp),
+        has_ended,
     )
 
 

@@ -16,6 +16,7 @@ from kubeletdnat.errors import ApiError
 
 # So many pods may hang before any other has to wait. Each of ours answers within a second.
 _MOST_AT_ONCE, _PATIENCE = 128, 2.5
+_MOST_BYTES = 1 << 20
 _TIME_TO_START = timedelta(minutes=2)
 
 
@@ -96,29 +97,29 @@ def _scrape_all(client: Client, pods: list[Pod]) -> list[Scrape | ApiError]:
         ) as threads,
     ):
         found = list(threads.map(lambda pod: _scrape(own.session, pod), pods))
-    errors = [each for each in found if isinstance(each, ApiError)]
-    if len(errors) == len(found) and (refusals := [each for each in errors if each.status == 403]):
-        raise refusals[0]  # the fault is in our rights
+    asked = [each for pod, each in zip(pods, found, strict=True) if pod.addresses]
+    if asked and all(isinstance(each, ApiError) and each.status for each in asked):
+        raise ApiError(str(asked[0]))
     return found
 
 
 def _scrape(session: Session, pod: Pod) -> Scrape | ApiError:
-    """Through the API server's pod proxy."""
+    """Through the API server's pod proxy. An error keeps its status if our access may be at fault."""
     if not pod.addresses:
         return ApiError("it is not running")
     namespace, name = pod.name.split("/")
-    request = Request("GET", f"/api/v1/namespaces/{namespace}/pods/{name}:{pod.port}/proxy/metrics")
+    path = f"/api/v1/namespaces/{namespace}/pods/{name}:{pod.port}/proxy/metrics"
     try:
-        return Scrape(bytes(session.fetch(request, _PATIENCE)), _METRICS)
+        page = session.fetch(Request("GET", path, most_bytes=_MOST_BYTES), _PATIENCE)
+        scrape = Scrape(bytes(page), _METRICS)
+        return scrape if scrape.by("backend_info", "role") else ApiError("its metrics are not ours")
     except ValueError:
         return ApiError("its metrics cannot be read")
     except ApiError as error:
         session.close()
-        if error.status == 403:
-            return error
-        return ApiError(
-            "its sidecar does not answer" + (" in time" if isinstance(error, OverdueError) else "")
-        )
+        if isinstance(error, OverdueError):
+            return ApiError("its sidecar does not answer in time")
+        return error if error.status in (None, 401, 403, 429) else ApiError("its sidecar does not answer")
 
 
 def _problem(pod: Pod, scrape: Scrape | ApiError) -> Problem | None:
@@ -138,6 +139,7 @@ def _is_out_of_service(pod: Pod) -> bool:
 
 
 def _row(name: str, replicas: dict[Pod, Scrape | ApiError]) -> Row:
+    replicas = {pod: scrape for pod, scrape in replicas.items() if not pod.has_ended} or replicas
     problems = {pod: _problem(pod, scrape) for pod, scrape in replicas.items()}
     working = [pod for pod, problem in problems.items() if not (problem and problem.breaks)]
     judged = [pod for pod in replicas if pod in working or not _is_out_of_service(pod)]

@@ -81,7 +81,8 @@ def diagnose_router(config: Config, target: str | None) -> dict[str, Finding]:
         "keys": _check_keys,
         "flows": _check_flows,
     }
-    return {"api": api} | {name: check(seen) for name, check in checks.items()}
+    findings = {"api": api} | {name: check(seen) for name, check in checks.items()}
+    return findings | dict.fromkeys(("keys", "flows") if api.remedy else (), skipped("needs api"))
 
 
 def _check_rules(seen: RouterInspection) -> Finding:

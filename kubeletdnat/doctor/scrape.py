@@ -1,6 +1,5 @@
 """Reading another process's metrics."""
 
-import math
 import re
 from collections.abc import Iterable
 
@@ -12,7 +11,7 @@ class Scrape:
         """Only the lines of these `names`, since the parser is slow. A bad one raises ValueError."""
         lines = re.findall(rf"^kubeletdnat_(?:{'|'.join(names)})[{{ ].*\n", page.decode(), re.MULTILINE)
         families = text_string_to_metric_families("".join(lines))
-        self._samples = [each for family in families for each in family.samples if math.isfinite(each.value)]
+        self._samples = [each for family in families for each in family.samples if abs(each.value) < 2**53]
 
     def total(self, name: str, without: str = "") -> int | None:
         """Of its series, less those with the label value `without`. None if it has no series."""

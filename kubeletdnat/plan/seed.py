@@ -57,7 +57,7 @@ class Seed(NamedTuple):
                 sidecars[name] = sidecar
         for each in sidecars.values():
             if each.key:
-                holders[each.key] = min(each, holders.get(each.key, each), key=_age)
+                holders[each.key] = min(each, holders.get(each.key, each), key=_rank)
         return Seed(sidecars, holders)
 
     def state(self, sidecar: Sidecar) -> State:
@@ -66,7 +66,10 @@ class Seed(NamedTuple):
         return State.ROUTED if self.holders[sidecar.key] is sidecar else State.KEY_TAKEN
 
     def sort_flows(self, entries: Iterable[Entry]) -> tuple[dict[str, list[Entry]], list[Entry]]:
-        """Those that stay, by pod, and those that must go. A pod need not answer us to keep its flows."""
+        """Those that stay, by pod, and those that must go. A pod need not answer us to keep its flows.
+
+        Of a pod with too many, the answered ones stay, and otherwise the first.
+        """
         owners = {
             (address.packed, each.tag): name
             for name, each in self.sidecars.items()
@@ -85,5 +88,7 @@ class Seed(NamedTuple):
         return dict(by_pod), surplus
 
 
-def _age(sidecar: Sidecar) -> tuple[str, str]:
-    return sidecar.pod.created, sidecar.pod.name
+def _rank(sidecar: Sidecar) -> tuple[bool, str, str]:
+    """The older first. But a pod on a dead node stays for long, and its heir may have its key file."""
+    pod = sidecar.pod
+    return bool(sidecar.silence) and (pod.is_leaving or pod.is_unready), pod.created, pod.name

@@ -8,6 +8,7 @@ from itertools import islice
 
 from kubeletdnat.cluster.api.failures import decode_or
 from kubeletdnat.cluster.pods import ANSWER_PATH, Answer, Pod
+from kubeletdnat.errors import FailureLog
 from kubeletdnat.plan.seed import Sidecar
 from kubeletdnat.plan.topology import is_key
 
@@ -15,7 +16,8 @@ _MOST_AT_ONCE, _MOST_BYTES, _TIMEOUT = 128, 4096, 2.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_START = 0.1, 30.0, 10.0
 # After a handshake for no known key, so many pods are asked again in each period, and each only so often.
 _DOUBTED, _DOUBT_PERIOD, _LEAST_REST = 16, 0.15, 0.3
-_PULSE, _UNASKED = 30.0, "not asked yet"
+_PULSE = 30.0
+_UNASKED, _LATE = "not asked yet", "no answer in time"
 
 
 def read_answer(known: Sidecar, response: bytes) -> Sidecar:
@@ -39,7 +41,7 @@ async def ask(known: Sidecar, turns: asyncio.Semaphore) -> Sidecar:
             finally:
                 writer.transport.abort()
     except OSError as error:
-        return known._replace(silence=os.strerror(error.errno) if error.errno else "no answer in time")
+        return known._replace(silence=os.strerror(error.errno) if error.errno else _LATE)
 
 
 def is_a_replica(pod: Pod) -> bool:
@@ -62,7 +64,8 @@ class Inquiry:
         self._asked_at: dict[str, float] = {}  # the longest ago first
         self._asking: dict[str, asyncio.Task[None]] = {}
         self._silent_since: dict[str, float] = {}
-        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        # Apart, so that the pods of a lost zone do not hold up their heirs.
+        self._turns_of_new, self._turns_of_old = (asyncio.Semaphore(_MOST_AT_ONCE) for _ in range(2))
         self._is_listed, self._has_begun, self._doubt_at = asyncio.Event(), False, 0.0
 
     def hear(self, changes: Mapping[str, Pod | None]) -> None:
@@ -80,8 +83,13 @@ class Inquiry:
 
     async def _run(self, alive: Callable[[float], None]) -> None:
         await self._is_listed.wait()
-        deadline = time.monotonic() + _LONGEST_START
-        while time.monotonic() < deadline and any(each.silence == _UNASKED for each in self._known.values()):
+        deadline, failures = time.monotonic() + _LONGEST_START, FailureLog("waiting for a sidecar's answer")
+        while True:
+            silences = {each.silence for each in self._known.values()}
+            if _LATE in silences and silences <= {_LATE, _UNASKED}:  # so a rollout of routers halts
+                failures.failed("every question times out; look for a NetworkPolicy")
+            elif _UNASKED not in silences or deadline < time.monotonic():
+                break
             await asyncio.sleep(0.02)
         self._has_begun = True
         self._deliver(self._known.copy())
@@ -117,7 +125,9 @@ class Inquiry:
 
     async def _keep_asking(self, name: str) -> None:
         while True:
-            self._tell(name, sidecar := await ask(self._known[name], self._turns))
+            known = self._known[name]
+            turns = self._turns_of_old if known.key or known.silence == _LATE else self._turns_of_new
+            self._tell(name, sidecar := await ask(known, turns))
             self._asked_at[name] = now = time.monotonic()
             if not sidecar.silence:
                 break

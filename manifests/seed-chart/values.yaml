@@ -10,6 +10,8 @@ replicas: 2
 balancerSeconds: 20
 nodeSelector: {}
 tolerations: []
+# Every tenant depends on these pods, so name a class that is no lower than the control planes'.
+priorityClassName: ""
 # No CPU limit: the router bounds its own work, and a throttled one would be late with handshakes.
 resources:
   requests:

@@ -155,6 +155,8 @@ def test_dead_hanging_and_starting_pods_are_told_apart(lab, api):
     for name, address in (("rolling", starting), ("new", new)):
         unready = [{"type": "Ready", "status": "False"}]
         seed.set_pod_status("crowd", f"{name}-{address.replace('.', '-')}", conditions=unready)
+    (evicted,) = seed.add_stand_ins(["well"])
+    seed.set_pod_status("crowd", f"well-{evicted.replace('.', '-')}", phase="Failed")
     labels = {"kubeletdnat.io/run": "true", "app.kubernetes.io/name": "kubeletdnat-router"}
     seed.add_pod("kubeletdnat", "router", [dead], labels=labels)
 

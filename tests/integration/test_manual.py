@@ -148,11 +148,18 @@ def test_a_second_tenant_with_the_same_ranges_shares_the_address_behind_each_kin
         )
 
 
-def test_a_stream_outlives_an_upgrade_of_the_routers(world):
+def test_a_stream_outlives_the_end_of_every_routers_process_and_their_upgrade(world):
     ticks = world.api.spawn_kubectl(
         "exec", probes.BACKEND, "--", "sh", "-c", "for n in $(seq 3000); do echo $n; sleep 0.1; done"
     )
-    ticks.wait_for_output("1\n")
+
+    def goes_on():
+        ticks.wait_for_output(f"\n{len(ticks.output().split()) + 20}\n")
+
+    goes_on()
+    for router in pods(world.seed.api, "kubeletdnat"):
+        world.seed.exec(router, "sh", "-c", "kill 1", check=False)
+    goes_on()
     world.follow("upgrading.md", "Upgrade the router")
 
     def images():
@@ -160,7 +167,7 @@ def test_a_stream_outlives_an_upgrade_of_the_routers(world):
         return [pod["spec"]["containers"][0]["image"] for pod in found]
 
     eventually(images, 120, equals=[NEW] * 2)
-    ticks.wait_for_output(f"\n{len(ticks.output().split()) + 20}\n")
+    goes_on()
     ticks.kill()
 
 

@@ -134,7 +134,7 @@ CASES = {
         ],
     ),
     "KubeletDNATRouterDown": (
-        {"up part=router": DIP}, {"part": "router"},
+        {"up part=router": "1x50"}, {"part": "router"},
         "No tenant's gateway can find a new replica, or a lost one.",
         [{"up": ZERO}, {"up part=router": ZERO, "up part=router pod=other": ONE}],
     ),

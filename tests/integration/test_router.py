@@ -231,6 +231,16 @@ def test_it_repairs_its_rules_and_doctor_names_each_fault_meanwhile(seed):
     assert host.netfilter() == {}
 
 
+def test_a_router_that_reaches_no_pod_is_not_ready_and_hanging_pods_hold_up_no_new_one(seed):
+    (router,), crowd = seed.routers, seed.add_stand_ins(["crowd"] * 140)
+    seed.serve_stand_ins(hanging=crowd)
+    router.start().process.wait_for_output("every question times out")
+    consistently(lambda: not router.agent.ready())
+    seed.add_stand_ins(["new"])
+    router.agent.wait_ready()
+    assert router.agent.metrics().value("kubeletdnat_router_pods", state="routed") == 1
+
+
 def test_a_released_gateway_finds_its_replicas(seed):
     tenant = seed.add_tenant("one", replicas=2)
     tenant.gateways[0].host.version = OLD

@@ -9,8 +9,9 @@ from ipaddress import ip_address
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from chains.flows import Entry
 from kubeletdnat.cluster.pods import Answer, Pod, decode_pod
@@ -107,6 +108,13 @@ def test_flows_are_bounded_and_the_greedy_and_the_unanswered_give_way(flows):
         assert sum(entry.is_answered for entry in stay) == min(len(stay), sum(own))
 
 
+def test_a_pod_on_a_dead_node_leaves_its_key_to_its_heir():
+    old, heir = sidecar(1, "shared", "2026"), sidecar(2, "shared")
+    leaving = old._replace(pod=replace(old.pod, is_leaving=True))
+    assert [*seed_of(leaving, heir).holders.values()] == [leaving]
+    assert [*seed_of(leaving._replace(silence="timed out"), heir).holders.values()] == [heir]
+
+
 def test_a_flow_does_not_pass_to_the_next_pod_at_its_address():
     old = sidecar(1)
     heir = old._replace(pod=Pod("b/heir", "another", "2028", "b", old.pod.addresses))
@@ -142,6 +150,7 @@ def test_an_answer_gives_a_key_and_a_missing_page_takes_it_away():
 
 
 @given(st.text('kubeletdnat_nodes{}="\\, 1e9NaN\n'))
+@example(" " + "9" * 400)
 def test_bad_metrics_raise_only_a_value_error(text):
     try:
         total = Scrape(f"kubeletdnat_nodes{text}\n".encode(), ["nodes"]).total("nodes")

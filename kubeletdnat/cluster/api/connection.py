@@ -33,7 +33,6 @@ from kubeletdnat.cluster.api.request import Request
 from kubeletdnat.errors import ApiError
 
 _JSON, _MERGE = "application/json", "application/merge-patch+json"
-MAX_BODY = 256 << 20
 _MAX_ERROR_BODY = 1 << 20
 _READ_SIZE = 1 << 16
 # A server whose pod has vanished sends no reset. Its successor needs the tunnel, so we notice in 9 s.
@@ -73,7 +72,7 @@ class Connection:
 
         def exchange() -> bytearray:
             with self._send(request, deadline - time.monotonic()) as response:
-                return _read_body(response, MAX_BODY, request)
+                return _read_body(response, request.most_bytes, request)
 
         return self._by(deadline, request, exchange)
 

@@ -14,6 +14,7 @@ class Request:
     query: Mapping[str, str | int] = field(default_factory=dict)
     body: object = None  # sent as JSON
     content_type: str = ""  # if it is not plain JSON, or for a PATCH a merge patch
+    most_bytes: int = 256 << 20  # of the answer
 
     @property
     def target(self) -> str:

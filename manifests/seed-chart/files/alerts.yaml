@@ -204,7 +204,10 @@ spec:
               {{ $labels.namespace }}/{{ $labels.pod }}: If all gateways are lost at once, none can be replaced.
             runbook_url: docs/alerts.md#kubeletdnatwebhookblocksgateways
         - alert: KubeletDNATRouterDown
-          expr: up{job="kubeletdnat",part="router"} == 0 unless on (namespace) up{job="kubeletdnat",part="router"} == 1
+          # A router whose pod is gone has no series, so those of the last hour count.
+          expr: >-
+            max_over_time(up{job="kubeletdnat",part="router"}[1h])
+            unless on (namespace) up{job="kubeletdnat",part="router"} == 1
           for: 2m
           labels:
             severity: critical

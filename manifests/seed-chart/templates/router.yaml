@@ -19,6 +19,7 @@ spec:
         kubeletdnat.io/run: "true"
     spec:
       serviceAccountName: kubeletdnat-router
+      priorityClassName: {{ quote .Values.priorityClassName }}
       terminationGracePeriodSeconds: {{ add .Values.balancerSeconds 10 }}
       {{- include "kubeletdnat.placement" (dict "root" . "nodeSelector" .Values.nodeSelector "tolerations" .Values.tolerations) | nindent 6 }}
       topologySpreadConstraints:
