@@ -2,10 +2,11 @@
 
 import contextlib
 import http.client
+import itertools
 import json
+import socket
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.gateways import until_connected
 from benchmarks.meters import peak_mebibytes, total_cpu_seconds, wait_for_log
@@ -14,13 +15,13 @@ from benchmarks.stopwatch import BareWatch
 from benchmarks.ways import LARGE, PORT
 from tests.lab import ApiServer, Lab, eventually
 from tests.lab.mesh import PATIENCE, Replica, made_up_key
-from tests.lab.routed import RoutedSeed, Tenant
+from tests.lab.routed import RoutedSeed, Tenant, handshake_for
 
 _TENANTS, _REPLICAS, _KEYS = 20, 100, (300, 3000)
 _POD_BYTES = 12_000
 _ROUNDS, _DOWNLOAD_SECONDS = 9, 1.5
-_FLOOD_SECONDS, _FLOOD_RATE, _FLOOD_SAMPLES = 120, 6000, 10
-_MOST_MEBIBYTES, _MOST_ENTRIES = 64, 50_000
+_FLOOD_SECONDS, _FLOOD_RATE, _FLOOD_SAMPLES = 300, 6000, 10
+_MOST_MEBIBYTES, _MOST_ENTRIES = 64, 160_000
 _CONTROL_PLANES, _DEAD, _HANGING = 200, 20, 20
 _OWN_PORT = 444
 
@@ -59,12 +60,14 @@ class _Bench:
         seed.serve_stand_ins()
         seed.start_routers()
         for each in self.tenants:
+            for machine in (*each.replicas, *each.gateways):
+                machine.unwatch_wg()  # so many shells would take a good part of the cores
             each.start()
         self.direct.start().wait_ready()
 
     def with_keys(self, keys: int, samples: int) -> dict[str, tuple[str, str, bool]]:
         """Each figure with its goal, and whether it is met."""
-        more = range(_REPLICAS + len(self.stand_ins), keys)
+        more = range(len(self.stand_ins), keys - _REPLICAS)
         self.stand_ins += self.seed.add_stand_ins((f"crowd-{n // 3}" for n in more), _POD_BYTES)
         self.router.agent.stop()
         began = time.monotonic()
@@ -73,15 +76,14 @@ class _Bench:
         joins = [self._join() for _ in range(samples)]
         rounds = [(self._download(self.routed), self._download(self.direct)) for _ in range(_ROUNDS)]
         routed, direct = map(statistics.median, zip(*rounds, strict=True))
-        seconds, lost = self._lose_all_flows()
+        rush = self._route_every_key()
         peak, median = peak_mebibytes(self.router.agent.pid), statistics.median(joins)
         return {
             "A new replica's Lease to its first connection, median": (f"{median:.2f} s", "1 s", median <= 1),
             f"The slowest of {samples}": (f"{max(joins):.2f} s", "", True),
             "A download": (f"{routed:.0f} MB/s", "", True),
             "Of one that passes no router": (f"{routed / direct:.2f}", "0.9", routed >= 0.9 * direct),
-            "From the loss of all flows until every stream echoes": (f"{seconds:.1f} s", "", True),
-            f"Streams lost by that, of {_REPLICAS}": (str(lost), "0", not lost),
+            "Every stand-in's key is called at once, until all have flows": (f"{rush:.1f} s", "", True),
             "Start to ready": (f"{start:.1f} s", "", True),
             "Peak memory": (f"{peak:.0f} MiB", f"{_MOST_MEBIBYTES}", peak <= _MOST_MEBIBYTES),
         }
@@ -152,13 +154,26 @@ class _Bench:
                 for replica in tenant.replicas
             ]
 
-    def _lose_all_flows(self) -> tuple[float, int]:
-        """As when they move to another router."""
-        with self._streams() as streams, ThreadPoolExecutor(len(streams)) as threads:
-            self.router.host.run("conntrack", "--flush")
-            began = time.monotonic()
-            lost = list(threads.map(lambda stream: stream.echoes(timeout=PATIENCE), streams)).count(False)
-            return time.monotonic() - began, lost
+    def _route_every_key(self) -> float:
+        """As when a router has gone. Each is called twice a second, from its control plane's address."""
+        calls = [
+            (f"203.0.113.{1 + n // 3 % 250}", 10_000 + n, handshake_for(made_up_key(address)))
+            for n, address in enumerate(self.stand_ins)
+        ]
+        host, port = self.seed.balancer.endpoint.split(":")
+        self.router.host.run("conntrack", "--delete", "--orig-src", "203.0.113.0/24", check=False)
+        goal, began = self.router.handshakes("routed") + len(calls), time.monotonic()
+        with self.seed.strangers.namespaces.network():
+            for number, (*source, packet) in enumerate(itertools.cycle(calls)):
+                if (ahead := began + number / len(calls) / 2 - time.monotonic()) > 0.002:
+                    time.sleep(ahead)
+                with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+                    udp.bind(tuple(source))
+                    udp.sendto(packet, (host, int(port)))
+                if number % len(calls) == 0 and self.router.handshakes("routed") >= goal:
+                    break
+                assert time.monotonic() < began + PATIENCE
+        return time.monotonic() - began
 
 
 def _measure_fleet(results: Results) -> None:

@@ -51,8 +51,9 @@ class Listener:
                 self._flows.forget_untranslated({flow for flow, _ in batch})
             except KernelError as error:
                 self._failures.failed(error)
-            for flow, packet in batch:
-                self.results[self._route(flow, packet)] += 1
+            for number, (flow, packet) in enumerate(batch):
+                # When we are behind, as on a busy node, searches would make the kernel drop the easy ones.
+                self.results[self._route(flow, packet, may_search=len(batch) < _BATCH or number == 0)] += 1
 
     def _receive(self, udp: socket.socket) -> Iterator[tuple[Flow, bytes]]:
         *_, where = _DIALLED[self._sockets[udp]]
@@ -63,10 +64,11 @@ class Listener:
                     dialled = Destination(ip_address(info[where]), self._port)
                     yield Flow(Destination(caller, port), dialled), packet
 
-    def _route(self, flow: Flow, packet: bytes) -> Result:
+    def _route(self, flow: Flow, packet: bytes, *, may_search: bool) -> Result:
         if flow in self._just_routed:
             return Result.REPEATED
-        callee, family = self._matcher.find(packet, flow.caller.address), flow.caller.address.version
+        family = flow.caller.address.version
+        callee = self._matcher.find(packet, flow.caller.address, may_search=may_search)
         if isinstance(callee, Result):
             self._on_unknown()
             return callee

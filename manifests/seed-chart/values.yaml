@@ -15,7 +15,8 @@ priorityClassName: ""
 # No CPU limit: the router bounds its own work, and a throttled one would be late with handshakes.
 resources:
   requests:
-    cpu: 10m
+    # Its share of a busy node, when many handshakes come at once.
+    cpu: 200m
     memory: 64Mi
   limits:
     # Room for `kubectl exec … doctor`.

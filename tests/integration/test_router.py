@@ -282,11 +282,12 @@ def test_a_flood_stops_no_stream_keeps_no_replica_out_and_is_forgotten(seed, str
     for flood in floods:
         assert flood.running
         flood.kill()
-    assert router.handshakes("unknown") > 100
+    read = router.handshakes("unknown") + router.handshakes("shed")
+    assert read > 100
 
     # Garbage and handshakes for nobody have left nothing.
     def untranslated():
         listed = router.host.sh("conntrack --dump --proto udp --dport 7838").splitlines()
         return sum("mark=0 " in line for line in listed)
 
-    eventually(lambda: untranslated() < router.handshakes("unknown") / 2)
+    eventually(lambda: untranslated() < read / 2)

@@ -166,6 +166,9 @@ class Machine:
     def watch_wg(self) -> None:
         self.host.shim("wg", _WATCHED_WG.format(calls=self._calls, wg=find("wg")))
 
+    def unwatch_wg(self) -> None:
+        self.host.shim("wg", "").unlink()
+
     def wg_calls(self) -> list[str]:
         return self._calls.read_text().splitlines()
 

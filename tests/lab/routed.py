@@ -189,6 +189,9 @@ class RoutedSeed(Mesh):
         self.balancer.host.ip(f"route add {STAND_INS} dev crowd")
         routes = [f"route add local {STAND_INS} dev lo", "route add default dev eth0"]
         host.ip("\n".join(routes))
+        host.nft(
+            "table ip lab_quiet { chain c { type filter hook input priority 0; udp dport 7838 drop; }; }\n"
+        )
         if dead:
             refuse = f"ip daddr {{ {', '.join(dead)} }} meta l4proto tcp reject with tcp reset"
             host.nft(f"table ip lab {{ chain dead {{ type filter hook input priority 0; {refuse}; }}; }}\n")
@@ -201,19 +204,21 @@ class RoutedSeed(Mesh):
         self, seconds: float, rate: int, sources: int, key: str = "", source: Host | None = None
     ) -> Process:
         """From many ports: garbage, and well-formed handshakes for no key and for this one."""
-        addresses = ["0.0.0.0"]
-        if not source:
-            source, number = self.lab.host("flood"), next(self._numbers)
-            self.internet.plug(source, number)
-            source.ip("route add local 203.0.113.0/24 dev lo")
-            addresses = [f"203.0.113.{n + 1}" for n in range(sources)]
+        addresses = ["0.0.0.0"] if source else [f"203.0.113.{n + 1}" for n in range(sources)]
         packet = handshake_for(key).hex() if key else ""
         program = sys.executable, "-I", _PROGRAMS / "flood.py"
-        flood = source.spawn(
+        flood = (source or self.strangers).spawn(
             *program, self.balancer.endpoint, seconds, rate, packet, *addresses, name="flood"
         )
         flood.wait_for_output("flooding")
         return flood
+
+    @cached_property
+    def strangers(self) -> Host:
+        """On the lab's internet, with all of 203.0.113.0/24."""
+        self.internet.plug(host := self.lab.host("strangers"), next(self._numbers))
+        host.ip("route add local 203.0.113.0/24 dev lo")
+        return host
 
     @cached_property
     def _workstation(self) -> Host:

@@ -28,7 +28,7 @@ CALLER, OTHER = ip_address("192.0.2.1"), ip_address("192.0.2.2")
 
 
 def sidecar(number, key=None, created="2027"):
-    pod = Pod(f"a/{number}", str(number), created, "a", (ip_address("10.0.0.1") + number,))
+    pod = Pod(f"a/{number}", str(number), created, f"a/{number // 3}", (ip_address("10.0.0.1") + number,))
     return Sidecar(pod, made_up_key(number if key is None else key), 7838)
 
 
@@ -47,37 +47,37 @@ def matcher(count, clock):
 
 def test_a_fuzzed_packet_crashes_nothing_and_matches_only_while_its_mac_holds():
     dice, found = random.Random(21), Counter()
-    reader = matcher(5, itertools.count().__next__)
+    reader = matcher(20, itertools.count().__next__)
     for _ in range(20_000):
-        whole = handshake(number := dice.randrange(6), dice)
+        whole = handshake(number := dice.randrange(24), dice)
         packet = bytearray(whole)
         for _ in range(dice.randrange(3)):
             at = dice.randrange(len(packet) + 1)
             packet[at : at + dice.choice([0, 1, 1, 1, 200])] = dice.randbytes(dice.choice([0, 1, 1, 1, 1500]))
-        holds = number < 5 and len(packet) == 148 and packet[:132] == whole[:132]
+        holds = number < 20 and len(packet) == 148 and packet[:132] == whole[:132]
         assert reader.find(bytes(packet), CALLER) == (sidecar(number) if holds else Result.UNKNOWN)
         found[holds] += 1
     assert min(found[True], found[False]) > 5000
 
 
-def test_a_flood_spends_its_sources_share_then_all_and_never_hides_a_new_key():
+@mock.patch("kubeletdnat.router.handshakes._WINDOW", 1)
+def test_a_flood_spends_its_sources_share_then_all_and_hides_no_new_or_known_control_plane():
     now = itertools.count(1, 0.002)  # a search takes a tick
     reader = matcher(100, now.__next__)
 
     def flood(source):
-        return [reader.find(handshake("nobody"), source) for _ in range(8)]
+        assert [reader.find(handshake("nobody"), source) for _ in range(9)][-1] == Result.SHED
 
     flood(CALLER)
-    assert [reader.find(handshake(n), CALLER) for n in (0, 99)] == [Result.SHED, sidecar(99)]
+    assert reader.find(handshake(0), CALLER) == Result.SHED
     assert reader.find(handshake(0), OTHER) == sidecar(0)
-    with mock.patch("kubeletdnat.router.handshakes._WINDOW", 1):
-        reader = matcher(100, now.__next__)
-        for source in (CALLER, OTHER):
-            flood(source)
-        assert [reader.find(handshake(n), OTHER + 1) for n in (0, 99)] == [Result.SHED, sidecar(99)]
-        for _ in range(500):
-            next(now)
-        assert reader.find(handshake(0), CALLER) == sidecar(0)
+    flood(OTHER)
+    assert [reader.find(handshake(n), OTHER) for n in (1, 3)] == [sidecar(1), Result.SHED]
+    assert [reader.find(handshake(n), OTHER + 1) for n in (0, 99)] == [Result.SHED, sidecar(99)]
+    for _ in range(500):
+        next(now)
+    assert reader.find(handshake(0), CALLER, may_search=False) == Result.SHED
+    assert reader.find(handshake(0), CALLER) == sidecar(0)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.none() | st.integers(0, 2))))
