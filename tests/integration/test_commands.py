@@ -215,4 +215,5 @@ def test_help_has_examples_that_parse_and_version_has_the_number(host):
         shown = host.kubeletdnat(command, "--help").stdout
         for example in examples:
             assert example in shown
-            assert parse(example.rpartition("kubeletdnat ")[2].split()).command == command
+            parsed = parse(example.rpartition("kubeletdnat ")[2].split())
+            assert parsed.command == ("run" if command == "router" else command)

@@ -109,7 +109,7 @@ def test_a_call_past_the_limit_is_refused_until_another_ends(egress):
 
 def test_a_stalled_stream_holds_up_no_other_loses_no_byte_and_ends_with_its_caller(egress):
     egress.start()
-    data = os.urandom(32 << 20)
+    data = os.urandom(1_000_003) * 200  # each of four receive buffers can grow to 32 MiB
     with egress.stream(NODE, timeout=5) as stalled, egress.stream(NODE, timeout=5) as abandoned:
         sent = [fill(each.socket, data) for each in (stalled, abandoned)]
         assert max(sent) < len(data)

@@ -14,6 +14,8 @@ from kubeletdnat.config import sources, values
 from kubeletdnat.errors import InputError
 
 NETWORK = ["--node-access-network", "10.254.0.0/16"]
+SEED_COMMANDS = ["router", "fleet"]
+TUNNEL_COMMANDS = [command for command in parser.COMMANDS if command not in SEED_COMMANDS]
 MESH = "--wireguard --role node --node-name n"
 
 
@@ -37,8 +39,8 @@ def test_the_command_line_beats_the_environment():
     assert (config.chain_name, config.routes, config.no_routes) == ("a", (ip_network("10.3.0.0/16"),), False)
 
 
-@pytest.mark.parametrize("command", parser.COMMANDS)
-def test_one_set_of_arguments_serves_every_command(command):
+@pytest.mark.parametrize("command", TUNNEL_COMMANDS)
+def test_one_set_of_arguments_serves_every_command_of_a_tunnel(command):
     arguments = [*NETWORK, "--resync-period=1m", "--metrics-address=0", "--timeout=5s", "--log-debug"]
     assert configure([command, *arguments]) == configure(["run", *arguments])
 
@@ -209,7 +211,16 @@ def test_help_shows_a_commands_own_flags_first(command, heading, own, capsys):
     assert (first, flags[: len(own)]) == (heading, own)
 
 
-@pytest.mark.parametrize("command", parser.COMMANDS)
+@pytest.mark.parametrize("command", SEED_COMMANDS)
+def test_a_seeds_command_shows_and_takes_none_of_a_tunnels_flags(command, capsys):
+    (flags,) = help_sections(command, capsys).values()
+    assert "--kubeconfig" in flags
+    assert NETWORK[0] not in flags
+    with pytest.raises(InputError, match="unrecognized arguments: --node-access-network"):
+        parser.parse([command, *NETWORK])
+
+
+@pytest.mark.parametrize("command", TUNNEL_COMMANDS)
 def test_help_has_each_shared_flag_under_the_heading_that_the_manual_gives_it(command, capsys):
     page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     shared = page.partition("\n## Flags\n")[2].partition("### For single commands")[0]
