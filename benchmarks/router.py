@@ -60,8 +60,6 @@ class _Bench:
         seed.serve_stand_ins()
         seed.start_routers()
         for each in self.tenants:
-            for machine in (*each.replicas, *each.gateways):
-                machine.unwatch_wg()  # so many shells would take a good part of the cores
             each.start()
         self.direct.start().wait_ready()
 

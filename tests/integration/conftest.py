@@ -11,6 +11,8 @@ from tests.lab.mesh import Mesh
 
 # Kubernetes's programs then take much less CPU. The product passes it on to none of its own.
 Host.variables["GOGC"] = 400
+# On busy cores, waking a second thread doubles what a request costs.
+Host.kubernetes_variables["GOMAXPROCS"] = 1
 # No test loads a server so that it would queue, and the queues cost a sixth of its time.
 NO_QUEUES = "--enable-priority-and-fairness=false"
 

@@ -31,6 +31,8 @@ def mesh():
             worker = mesh.add_worker(name, behind=nat, register=False)
             worker.register(external=nat.outside)
             worker.extra_flags += ["--backend", backend, "--endpoint", "auto"]
+        for machine in mesh.replicas + mesh.workers:
+            machine.wg_calls()
         mesh.start("--log-debug", "--resync-period", "3s")
         yield mesh
 
@@ -159,6 +161,7 @@ def test_no_private_key_is_in_a_log_a_command_line_or_the_cluster(mesh):
     keys += [worker.key_file.read_text() for worker in mesh.workers]
     texts = [process.output() for process in mesh.lab.processes()]
     texts += [task.command for machine in machines for task in machine.tasks()]
+    assert all(machine.wg_writes() for machine in machines)
     texts += [call for machine in machines for call in machine.wg_calls()]
     texts += [json.dumps([mesh.api.list_nodes(), mesh.leases()]), machines[-1].agent.metrics().text]
     everything = "\n".join(texts)

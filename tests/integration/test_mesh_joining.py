@@ -197,14 +197,14 @@ def test_a_failing_wg_leaves_the_tunnel_up_and_no_zombies(mesh):
     failures = worker.host.directory / "failures"
     failures.touch()
 
-    worker.host.shim("wg", f"echo >> {failures}; echo out of memory >&2; exit 1")
+    failing = worker.host.shim("wg", f"echo >> {failures}; echo out of memory >&2; exit 1")
     newcomer = made_up_key("newcomer")
     mesh.api.add_node("newcomer", "198.51.100.50", annotations={KEY: newcomer})
     eventually(lambda: len(failures.read_text()) >= 10, PATIENCE)
     assert stream.echoes(100_000, timeout=30)
     assert any("out of memory" in record["error"] for record in worker.agent.logs(level="error"))
 
-    worker.watch_wg()
+    failing.unlink()
     eventually(lambda: newcomer in worker.peers(), PATIENCE)
     eventually(lambda: [task for task in worker.tasks() if task.state == "Z"], equals=[])
     consistently(lambda: worker.helpers() == helpers, 0.3)

@@ -79,6 +79,7 @@ def test_an_outage_of_twice_the_time_to_live_drops_no_peer(lab, private_api):
 def test_a_watch_that_goes_silent_expires_nobody_and_a_fresh_list_reaches_the_plan(mesh, api):
     replica, worker = mesh.add_replica("replica"), mesh.add_worker("worker")
     mesh.start(*BRIEF, "--watch-timeout", "10m")
+    worker.wg_calls()
 
     # The worker's open connections hear nothing more, but it can make new ones.
     sockets = worker.host.run("ss", "-Htn", "state", "established", "dst", api.address).stdout

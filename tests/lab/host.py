@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import select
 import shlex
 import socket
@@ -24,6 +25,7 @@ from .waiting import eventually
 Argument = str | int | Path
 Environment = Mapping[str, Argument]
 
+_KUBERNETES = re.compile(r"kube-.*|kubectl|kubelet|etcd|helm|kustomize|containerd|ctr")
 _MOUNTS = "mount -n -t tmpfs -o mode=755 tmpfs /run\nmount -n -t sysfs sysfs /sys"
 # A new namespace inherits these settings from the machine.
 _NETWORK = """
@@ -40,6 +42,7 @@ class Host(Caller):
     """Made by `Lab.host`. It starts with a loopback interface and no other."""
 
     variables: ClassVar[dict[str, Argument]] = {"LANG": "C.UTF-8"}  # of every program
+    kubernetes_variables: ClassVar[dict[str, Argument]] = {}  # of Kubernetes's own, and containerd
 
     def __init__(
         self, name: str, directory: Path, *, network_of: "Host | None" = None, mounts: str = _MOUNTS
@@ -129,7 +132,10 @@ class Host(Caller):
         self, argv: tuple[Argument, ...], env: Environment | None, cwd: Path | None, **streams: object
     ) -> subprocess.Popen:
         # Nothing is inherited: the user's KUBECONFIG and proxies must not reach the lab.
-        variables = {"PATH": self._path, "HOME": self.directory, **self.variables, **(env or {})}
+        variables = {"PATH": self._path, "HOME": self.directory, **self.variables}
+        if _KUBERNETES.fullmatch(Path(str(argv[0])).name):
+            variables |= self.kubernetes_variables
+        variables |= env or {}
         return self.namespaces.popen(
             [str(word) for word in argv],
             cwd or self.directory,

@@ -120,8 +120,6 @@ class Machine:
         self.listeners = mesh.lab.listeners(host, name)
         self.extra_flags: list[Argument] = []
         self._calls = host.directory / "wg-calls"
-        self._calls.touch()
-        self.watch_wg()
         if mesh.api and mesh.api.host is not host:
             mesh.api.connect(host)
 
@@ -163,13 +161,11 @@ class Machine:
         listing = self.host.ip(f"address show dev {INTERFACE} scope global").splitlines()
         return [line.split()[1].partition("/")[0] for line in listing if line.lstrip().startswith("inet")]
 
-    def watch_wg(self) -> None:
-        self.host.shim("wg", _WATCHED_WG.format(calls=self._calls, wg=find("wg")))
-
-    def unwatch_wg(self) -> None:
-        self.host.shim("wg", "").unlink()
-
     def wg_calls(self) -> list[str]:
+        """Since this or `wg_writes` was first asked. Until then, no shell is spent on each call."""
+        if not self._calls.exists():
+            self._calls.touch()
+            self.host.shim("wg", _WATCHED_WG.format(calls=self._calls, wg=find("wg")))
         return self._calls.read_text().splitlines()
 
     def wg_writes(self) -> list[str]:

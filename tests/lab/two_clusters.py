@@ -204,6 +204,7 @@ class TwoClusters:
             f"ETCD_SERVERS={ETCD_FOR_PODS}",
             "SERVICE_CIDR=10.96.0.0/24",
             "GOGC=400",
+            "GOMAXPROCS=1",
         ]
         command = "/spec/template/spec/containers/0/command/-"
         own = {

@@ -21,8 +21,8 @@ def eventually(probe: Callable[[], T], timeout: float = 10, *, equals: Any = _AN
         if elapsed > timeout:
             wanted = "" if equals is _ANYTHING_TRUE else f", not {equals!r}"
             raise AssertionError(f"after {timeout} s, `{_describe(probe)}` still gives {value!r}{wanted}")
-        time.sleep(pause)
-        # A probe can cost more than what it waits for, so a long wait asks seldom.
+        # A probe can cost more than what it waits for, so a slow one, or a long wait, asks seldom.
+        time.sleep(max(pause, min(time.monotonic() - start - elapsed, 0.5)))
         pause = min(pause * 1.5, max(0.1, elapsed / 10), 0.5)
 
 
