@@ -26,6 +26,13 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
+def pytest_ignore_collect(collection_path, config):
+    # Each worker of that pass would spend seconds on loading the rest.
+    if config.option.markexpr == "online" and collection_path.match("test_*.py"):
+        return "mark.online" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     # Workers take whole files. With long ones first and unit tests last, they all end together.
     items.sort(key=lambda item: (item.path.parent.name == "unit", -item.path.stat().st_size))
