@@ -69,7 +69,10 @@ def test_a_gateway_that_loses_the_nodes_is_left(world, verdict):
     replica, old, new = ends(world)
     old.filter("forward", f"tcp dport {KUBELET_PORT} {verdict}")
     eventually(lambda: world.carrier(replica), equals=new)
-    assert replica.agent.metrics().value("kubeletdnat_gateway_failing", holder=old.name) == 1
+    # The rules come first, and the metrics just after them.
+    eventually(
+        lambda: replica.agent.metrics().value("kubeletdnat_gateway_failing", holder=old.name), equals=1
+    )
     steps = json.loads(replica.command("doctor", *FLAGS, "--output=json"))["steps"]
     (step,) = (each for each in steps if each["step"] == "gateways")
     assert (step["state"], "does not get through to the kubelet of" in step["detail"]) == ("warning", True)
