@@ -72,6 +72,7 @@ def fleet(world):
 
 def test_one_apply_makes_a_control_plane_that_works_once_its_first_node_has_joined(world):
     world.follow("getting-started.md", "Install the router", "Add a tenant")
+    eventually(world.api.ready, 60)  # the seed's kube-proxy hears of the ready pod after kubectl does
     assert world.api.list_nodes() == []
 
     world.join_node()
