@@ -81,8 +81,10 @@ def diagnose_router(config: Config, target: str | None) -> dict[str, Finding]:
         "keys": _check_keys,
         "flows": _check_flows,
     }
-    findings = {"api": api} | {name: check(seen) for name, check in checks.items()}
-    return findings | dict.fromkeys(("keys", "flows") if api.remedy else (), skipped("needs api"))
+    blind = ("keys", "flows") if api.remedy else ()
+    return {"api": api} | {
+        name: skipped("needs api") if name in blind else check(seen) for name, check in checks.items()
+    }
 
 
 def _check_rules(seen: RouterInspection) -> Finding:
