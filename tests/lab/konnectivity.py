@@ -45,14 +45,19 @@ class StandIn:
     def __init__(self, near: Host, far: Host) -> None:
         near.file(_SOCKET).unlink(missing_ok=True)
         with near.namespaces.network():
-            self._server = socketserver.ThreadingUnixStreamServer(str(near.file(_SOCKET)), _Handler)
-        self._server.far, self._server.daemon_threads = far, True
+            self._server = _Server(str(near.file(_SOCKET)), _Handler)
+        self._server.far = far
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
         self.selector = _write_selector(near, "HTTPConnect")
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
+
+
+class _Server(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = 256  # a full queue fails Go's dial at once
 
 
 class _Handler(socketserver.BaseRequestHandler):
