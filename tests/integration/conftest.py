@@ -1,6 +1,7 @@
 """Fixtures for tests in the lab. tests/lab/README.md describes them."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,8 @@ from tests.lab.mesh import Mesh
 Host.variables["GOGC"] = 400
 # On busy cores, waking a second thread doubles what a request costs.
 Host.kubernetes_variables["GOMAXPROCS"] = 1
+# Our children inherit this. Go naps for 20 µs at a time while it works, and each nap interrupts a neighbour.
+Path("/proc/self/timerslack_ns").write_text("4000000")
 # No test loads a server so that it would queue, and the queues cost a sixth of its time.
 NO_QUEUES = "--enable-priority-and-fairness=false"
 

@@ -24,7 +24,7 @@ FAMILIES = [
     "spellings",
     "merges",
 ]
-QUICK_START = {"GOGC": "off", "GOMAXPROCS": 1}
+QUICK_START = {"GOGC": "off"}
 MIXTURES = int(os.environ.get("KUBECONFIG_MIXTURES", "30"))
 
 

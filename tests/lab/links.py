@@ -1,7 +1,6 @@
 """Cables and switches between hosts."""
 
 import itertools
-import re
 from collections.abc import Iterable, Sequence
 
 from .host import Host
@@ -34,8 +33,12 @@ def bring_up(interface: str, addresses: Iterable[str]) -> str:
 
 def wait_for_carrier(host: Host, interface: str) -> None:
     """The end of a veth that came up first drops packets until the kernel has noticed the other."""
-    # A tun device that is up has the state UNKNOWN.
-    eventually(lambda: re.search("state UP|POINTOPOINT.*LOWER_UP", host.ip(f"link show dev {interface}")))
+    device = host.file(f"/sys/class/net/{interface}")
+    states = ("up\n", "unknown\n") if (device / "tun_flags").exists() else ("up\n",)
+    # Asking for the carrier also makes the kernel notice it at once.
+    eventually(
+        lambda: (device / "carrier").read_text() == "1\n" and (device / "operstate").read_text() in states
+    )
 
 
 class Switch:
