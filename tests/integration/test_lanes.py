@@ -67,6 +67,7 @@ def check_lane_1(world, backend):
     assert "does not get through" not in " ".join(said.split())
 
     replica.agent.kill()
+    replica.record_wg()
     writes = replica.wg_writes(), replica.host.writes()
     replica.start(*flags).wait_ready()
     world.wait_connected()

@@ -32,7 +32,7 @@ def mesh():
             worker.register(external=nat.outside)
             worker.extra_flags += ["--backend", backend, "--endpoint", "auto"]
         for machine in mesh.replicas + mesh.workers:
-            machine.wg_calls()
+            machine.record_wg()
         mesh.start("--log-debug", "--resync-period", "3s")
         yield mesh
 

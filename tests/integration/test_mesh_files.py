@@ -50,6 +50,7 @@ def test_one_round_on_each_backend_joins_pods_and_a_second_writes_nothing(lab):
     assert first.pod.stream(second.pod_address, timeout=10).echoes(1_000_000, timeout=30)
 
     for worker in mesh.workers:
+        worker.record_wg()
         writes = worker.host.writes(), worker.wg_writes()
         assert "nothing to change" in worker.command("reconcile")
         assert (worker.host.writes(), worker.wg_writes()) == writes

@@ -104,6 +104,7 @@ def test_a_restart_keeps_the_key_the_interface_and_the_traffic(mesh, api):
             api.get_node("worker")["metadata"]["resourceVersion"],
         ]
 
+    worker.record_wg()
     before = state()
     worker.agent.kill()
     assert stream.echoes(100_000, timeout=30)

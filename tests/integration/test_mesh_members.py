@@ -63,6 +63,8 @@ def test_an_outage_of_twice_the_time_to_live_drops_no_peer(lab, private_api):
         leases = {key: lease["metadata"]["uid"] for key, lease in mesh.leases().items()}
         return leases, [(one.allowed(), one.wg_writes()) for one in [*replicas, worker]]
 
+    for machine in (*replicas, worker):
+        machine.record_wg()
     before = state()
     private_api.stop()
     consistently(lambda: not mesh.unreached(), 2 * TTL)
@@ -79,7 +81,7 @@ def test_an_outage_of_twice_the_time_to_live_drops_no_peer(lab, private_api):
 def test_a_watch_that_goes_silent_expires_nobody_and_a_fresh_list_reaches_the_plan(mesh, api):
     replica, worker = mesh.add_replica("replica"), mesh.add_worker("worker")
     mesh.start(*BRIEF, "--watch-timeout", "10m")
-    worker.wg_calls()
+    worker.record_wg()
 
     # The worker's open connections hear nothing more, but it can make new ones.
     sockets = worker.host.run("ss", "-Htn", "state", "established", "dst", api.address).stdout

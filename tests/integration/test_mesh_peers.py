@@ -28,6 +28,7 @@ def test_a_roamed_endpoint_reordered_prefixes_and_an_unclamped_key_are_not_drift
     listed = public.wg("show", INTERFACE, "allowed-ips").split()[1:]
     public.wg("set", INTERFACE, "peer", roamer.key, "allowed-ips", ",".join(reversed(listed)))
     assert public.wg("show", INTERFACE, "allowed-ips").split()[1:] != listed
+    public.record_wg()
     before, calls = (public.wg_writes(), public.host.writes()), len(public.wg_calls())
     public.start("--resync-period", "200ms")
 
@@ -174,6 +175,7 @@ def test_with_a_thousand_peers_one_nodes_change_touches_one_peer(mesh, api):
     before = {key: peer[:2] for key, peer in replica.peers().items()}
     assert len(before) == 1000
     stream = replica.host.stream(worker.pod_address, timeout=10)
+    replica.record_wg()
 
     def writes_after(change, is_done):
         start = len(replica.wg_writes())

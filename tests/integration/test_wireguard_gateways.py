@@ -87,11 +87,13 @@ def test_no_stream_notices_a_killed_controller_at_either_end(lab, api, streams):
     with Callers([(host, to, 10250) for host, to, _ in world.paths(replica)], timeout=5) as callers:
         gateway.agent.kill()
         consistently(lambda: world.answering(replica) == 2, 1.5)
+        gateway.record_wg()
         writes = gateway.wg_writes(), gateway.host.writes()
         gateway.start().wait_ready()
         assert (gateway.wg_writes(), gateway.host.writes()) == writes
 
         replica.agent.kill()
+        replica.record_wg()
         writes = replica.wg_writes(), replica.host.writes()
         replica.start().wait_ready()
         world.wait_connected()
@@ -111,6 +113,8 @@ def test_our_own_silence_is_no_failover_and_a_dead_wireguard_go_is_replaced(lab,
     world = Gateways.of(lab, api)
     world.start()
     (replica,) = world.replicas
+    # It could not fail over before the standby has its lane, and that write would hang.
+    eventually(lambda: all(len(prefixes) > 1 for prefixes in replica.allowed().values()))
     gateway, opened = world.in_use_by(replica), streams(world, replica)
     replica.signal_helper("STOP")
     eventually(lambda: world.answering(replica), equals=0)

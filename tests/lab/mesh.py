@@ -161,11 +161,13 @@ class Machine:
         listing = self.host.ip(f"address show dev {INTERFACE} scope global").splitlines()
         return [line.split()[1].partition("/")[0] for line in listing if line.lstrip().startswith("inet")]
 
+    def record_wg(self) -> None:
+        """Only on demand, since it costs a shell for each call."""
+        self._calls.touch()
+        self.host.shim("wg", _WATCHED_WG.format(calls=self._calls, wg=find("wg")))
+
     def wg_calls(self) -> list[str]:
-        """Since this or `wg_writes` was first asked. Until then, no shell is spent on each call."""
-        if not self._calls.exists():
-            self._calls.touch()
-            self.host.shim("wg", _WATCHED_WG.format(calls=self._calls, wg=find("wg")))
+        """Since `record_wg`."""
         return self._calls.read_text().splitlines()
 
     def wg_writes(self) -> list[str]:
