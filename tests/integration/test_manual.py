@@ -65,6 +65,14 @@ def leftovers(world):
     return [name for name in names + specs if "kubeletdnat" in name]
 
 
+def ready_pods(api, namespace):
+    return [
+        pod["metadata"]["name"]
+        for pod in pods(api, namespace)
+        if any(container["ready"] for container in pod["status"].get("containerStatuses", []))
+    ]
+
+
 def fleet(world):
     said = world.workstation.kubeletdnat("fleet", "--context=seed", "--output=json", check=False).stdout
     return {row["name"]: row["state"] for row in json.loads(said)["controlPlanes"]}
@@ -123,7 +131,7 @@ def test_a_second_tenant_with_the_same_ranges_shares_the_address_behind_each_kin
 
         # A tenant has its gateways' keys, and may learn any replica's public one.
         def is_let_in(tenant, host):
-            gateway = pods(tenant.api, "kube-system")[0]["metadata"]["name"]
+            gateway, *_ = eventually(lambda: ready_pods(tenant.api, "kube-system"), 60)
             private = tenant.api.kubectl("exec", "-n", "kube-system", gateway, "--", *SHOW_KEY).stdout
             (public,) = keys(host, "member", "kube-system")
             return any(is_answered(tenant.node, private, public, ("192.0.2.2", 7838)) for _ in range(5))
