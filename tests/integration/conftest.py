@@ -15,7 +15,8 @@ Host.variables["GOGC"] = 400
 # On busy cores, waking a second thread doubles what a request costs.
 Host.kubernetes_variables["GOMAXPROCS"] = 1
 # Our children inherit this. Go naps for 20 µs at a time while it works, and each nap interrupts a neighbour.
-Path("/proc/self/timerslack_ns").write_text("4000000")
+TIMER_SLACK, USUAL_SLACK, WIDE_SLACK = Path("/proc/self/timerslack_ns"), "50000", "4000000"
+TIMER_SLACK.write_text(WIDE_SLACK)
 # No test loads a server so that it would queue, and the queues cost a sixth of its time.
 NO_QUEUES = "--enable-priority-and-fairness=false"
 
@@ -24,6 +25,14 @@ NO_QUEUES = "--enable-priority-and-fairness=false"
 def lab():
     with Lab() as lab:
         yield lab
+
+
+@pytest.fixture
+def punctual():
+    """For a test in which the product must wake within a millisecond."""
+    TIMER_SLACK.write_text(USUAL_SLACK)
+    yield
+    TIMER_SLACK.write_text(WIDE_SLACK)
 
 
 @pytest.fixture

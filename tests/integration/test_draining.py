@@ -84,7 +84,7 @@ def test_a_call_that_is_under_way_gets_its_answer_and_its_connection_is_then_clo
             assert old.agent.process.wait() == 0
 
 
-def test_busy_webhook_calls_outlive_the_gateways(lab, api):
+def test_busy_webhook_calls_outlive_the_gateways(lab, api, punctual):
     """The benchmark counts the failures in many more replacements."""
     world = Gateways.of(lab, api)
     world.start(*PATIENT)
