@@ -1,6 +1,6 @@
 """Fixtures for tests in the lab. tests/lab/README.md describes them."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -9,9 +9,12 @@ from tests.lab import ACCESS_V4, ACCESS_V6, BACKENDS, ApiServer, Host, Lab, Topo
 from tests.lab.hosted import HostedCluster
 from tests.lab.image import build_once
 from tests.lab.mesh import Mesh
+from tests.lab.warm_start import WarmStart
 
 # Kubernetes's programs then take much less CPU. The product passes it on to none of its own.
 Host.variables["GOGC"] = 400
+# OpenSSL's own defaults, as in the image. A machine's preference for P-384 triples a handshake's cost.
+Host.variables["OPENSSL_CONF"] = "/dev/null"
 # On busy cores, waking a second thread doubles what a request costs.
 Host.kubernetes_variables["GOMAXPROCS"] = 1
 # Our children inherit this. Go naps for 20 µs at a time while it works, and each nap interrupts a neighbour.
@@ -19,6 +22,18 @@ TIMER_SLACK, USUAL_SLACK, WIDE_SLACK = Path("/proc/self/timerslack_ns"), "50000"
 TIMER_SLACK.write_text(WIDE_SLACK)
 # No test loads a server so that it would queue, and the queues cost a sixth of its time.
 NO_QUEUES = "--enable-priority-and-fairness=false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_start():
+    with closing(WarmStart({name: str(value) for name, value in Host.variables.items()})) as Host.warm_start:
+        yield
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """One-shot commands load their modules themselves, as they do for a user."""
+    monkeypatch.setattr(Host, "warm_start", None)
 
 
 @pytest.fixture

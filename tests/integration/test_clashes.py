@@ -13,7 +13,7 @@ import pytest
 
 from tests.integration.files import from_file
 from tests.integration.patient import Diagnosis, Patient
-from tests.lab import ACCESS_V4, consistently, eventually, node
+from tests.lab import ACCESS_V4, LAYOUTS, consistently, eventually, node
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import PATIENCE, RIGHTS
 from tests.lab.rbac import READ_NODES
@@ -116,6 +116,7 @@ def doctor(machine):
     return Diagnosis(machine.host.kubeletdnat("doctor", *machine.flags, "-o", "json", check=False))
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_of_ten_thousand_connects_none_reaches_another_node_or_the_seed(lab, api, backend):
     world = Clashes(lab, api, "--backend", backend)
     first_pair, second_pair = list(NODES)[:2], list(NODES)[2:]
@@ -286,6 +287,7 @@ def test_opposite_the_release_a_dead_holder_sends_nobody_astray(topology, releas
         assert [topology.control_plane.ask(address) for address in ("10.2.1.5", "10.3.1.5")] == answers
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_node_with_no_way_is_refused_and_not_answered_by_the_seed(lab, topology, pod, backend):
     refused = {"10.3.1.5": "newer", "192.0.2.2": "newer", "192.0.2.3": "outside"}
     left_alone = ["192.0.2.4", "192.0.2.5"]

@@ -16,6 +16,8 @@ from tests.integration.files import fleet, from_file
 from tests.lab import ACCESS_V4, node
 from tests.lab.programs import SCRIPTS
 
+pytestmark = pytest.mark.usefixtures("cold_start")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ODD_SHAPES = ["--node-access-network", ACCESS_V4, "--nodes", FIXTURES / "odd-shapes.yaml"]
 

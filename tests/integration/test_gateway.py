@@ -129,6 +129,7 @@ def test_an_access_address_without_a_node_is_not_forwarded(topology, dual, start
     eventually(forwarded, equals=send())
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_connect_just_ahead_of_its_rule_succeeds_on_a_retransmit(topology, start, backend):
     pod, arrived = topology.control_plane, counter(topology.gateway)
 
@@ -219,6 +220,7 @@ def put_behind_a_narrow_hop(topology, name, addresses):
     topology.api.add_node(name, addresses)
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_megabyte_crosses_a_narrow_hop_that_drops_icmp(topology, dual, backend):
     put_behind_a_narrow_hop(topology, "worker", WORKER)
     topology.tunnel.push()

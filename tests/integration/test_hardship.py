@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from tests.integration.files import from_file
-from tests.lab import ACCESS_V4, Sidecar, consistently, eventually, find, node
+from tests.lab import ACCESS_V4, LAYOUTS, Sidecar, consistently, eventually, find, node
 from tests.lab.addresses import TUNNEL_POD
 from tests.lab.manifests import build, settings
 
@@ -72,6 +72,7 @@ def test_a_command_with_too_few_descriptors_says_so_in_a_line(host, limit):
     assert "Too many open files" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_sealed_pod_lets_nothing_in_by_the_tunnel_but_answers(lab, topology, pod, backend):
     topology.serve("worker", "10.1.1.11")
     lab.listeners(pod, "pod", 6443)

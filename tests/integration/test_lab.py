@@ -160,6 +160,25 @@ def test_each_host_has_its_own_run_directory(lab):
     assert not Path("/run/only-in-one").exists()
 
 
+def test_each_command_does_the_same_from_a_warm_start_as_from_a_cold_one(lab):
+    def results(host, **options):
+        (host.directory / "nodes.json").write_text(json.dumps(node("worker", "10.1.1.11")))
+        flags = ["--nodes=nodes.json", "--node-access-network", ACCESS_V4]
+        for command in ("render", "prepare", "plan", "reconcile", "status", "doctor", "cleanup", "nonsense"):
+            result = host.kubeletdnat(command, *flags, check=False, **options)
+            yield result.returncode, result.stdout, result.stderr.count("\n"), host.netfilter()
+
+    warm = list(results(lab.host("host")))
+    assert warm == list(results(lab.host("host"), env={}))
+    assert {status for status, *_ in warm} == {0, 1, 2}
+
+
+def test_a_warm_start_ends_at_its_timeout(host):
+    os.mkfifo(host.directory / "never")
+    with pytest.raises(subprocess.TimeoutExpired):
+        host.kubeletdnat("render", "--nodes=never", "--node-access-network", ACCESS_V4, timeout=0.3)
+
+
 def test_a_process_has_the_programs_own_pid_and_exit_status(host):
     process = host.spawn("sh", "-c", "trap 'exit 7' TERM; echo up; sleep 60 & wait")
     process.wait_for_output("up")

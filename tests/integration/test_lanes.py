@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.integration.streams import is_reset
-from tests.lab import consistently, eventually, find
+from tests.lab import LAYOUTS, consistently, eventually, find
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import PATIENCE
 
@@ -20,6 +20,7 @@ def carriers(world, replica):
     return {world.carrier(replica, address, 2) for each in world.workers for address in each.addresses}
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_streams_outlive_a_blink_while_new_connections_take_the_other_lane(lab, api, backend, streams):
     world = Gateways.of(lab, api, (4, 6))
     world.common_flags = ["--remote-network", "private"]  # which holds the access networks too

@@ -80,6 +80,7 @@ def test_what_the_pod_dials_is_the_hosted_clusters_but_for_what_is_kept_local(to
     assert pod.ask(WEBHOOK, 443) == "seed"
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_in_ipv6_too_what_is_kept_local_stays_and_nothing_else_leaks(topology, dual_pod, backend):
     pod = dual_pod
     topology.seed.ip("address add fc00:96::20 dev lo")
@@ -147,6 +148,7 @@ def test_a_node_network_reaches_every_port_and_no_node_captures_what_is_kept_loc
 
 
 @pytest.mark.parametrize("routes", [[], ["--no-routes"]], ids=["routes", "no-routes"])
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_with_the_tunnel_down_nothing_reaches_the_seed(topology, pod, backend, routes):
     topology.seed.ip("address add 250.100.0.20 dev lo")
     reconcile(topology, *REMOTE, "--backend", backend, *routes)
@@ -407,6 +409,7 @@ def test_in_a_sealed_pod_a_late_fin_for_a_node_stays_out_of_the_seed(topology, d
     assert packets_for(capture, *worker) == []
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_after_prepare_a_connect_waits_for_the_tunnel_and_never_enters_the_seed(topology, dual_pod, backend):
     pod, flags = dual_pod, ["--node-access-network", ACCESS_V4, *REMOTE, "--backend", backend]
     topology.tunnel.delete()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integration.connects import begin_connect, is_reset, who_answers
-from tests.lab import BACKENDS, eventually
+from tests.lab import BACKENDS, LAYOUTS, eventually
 from tests.lab.capture import Capture
 from tests.lab.gateways import Gateways
 from tests.lab.mesh import INTERFACE, KEY, PATIENCE, Mesh, made_up_key
@@ -93,6 +93,7 @@ def test_a_replica_s_first_connects_wait_and_its_streams_end_with_its_key(lab, a
     assert [packet for packet in capture.packets if packet.destination in dialled] == []
 
 
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_a_route_that_gives_way_to_a_peer_does_not_lead_to_the_seed(mesh, api, backend):
     replica, routed = mesh.add_replica("replica"), ["203.0.113.9", "2001:db8:9::9"]
     seed = mesh.internet.switch.host

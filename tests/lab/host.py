@@ -21,6 +21,7 @@ from .process import Process
 from .product import Sidecar
 from .programs import PATH, LabError, find
 from .waiting import eventually
+from .warm_start import WarmStart
 
 Argument = str | int | Path
 Environment = Mapping[str, Argument]
@@ -43,6 +44,7 @@ class Host(Caller):
 
     variables: ClassVar[dict[str, Argument]] = {"LANG": "C.UTF-8"}  # of every program
     kubernetes_variables: ClassVar[dict[str, Argument]] = {}  # of Kubernetes's own, and containerd
+    warm_start: ClassVar[WarmStart | None] = None
 
     def __init__(
         self, name: str, directory: Path, *, network_of: "Host | None" = None, mounts: str = _MOUNTS
@@ -94,10 +96,7 @@ class Host(Caller):
                 popen.wait()
         words = [str(word) for word in argv]
         result = subprocess.CompletedProcess(words, popen.returncode, *map(os.fsdecode, output))
-        if check and result.returncode != 0:
-            said = (result.stderr or result.stdout)[-4000:]
-            raise LabError(f"{self.name}: `{shlex.join(words)}` exited with {result.returncode}:\n{said}")
-        return result
+        return self._checked(result) if check else result
 
     def sh(self, script: str) -> str:
         """Runs a shell script that stops at its first failure, and gives its output."""
@@ -131,17 +130,24 @@ class Host(Caller):
     def _popen(
         self, argv: tuple[Argument, ...], env: Environment | None, cwd: Path | None, **streams: object
     ) -> subprocess.Popen:
+        words = [str(word) for word in argv]
+        variables = self._environment(words[0], env)
+        return self.namespaces.popen(words, cwd or self.directory, env=variables, **streams)
+
+    def _environment(self, program: str, env: Environment | None = None) -> dict[str, str]:
         # Nothing is inherited: the user's KUBECONFIG and proxies must not reach the lab.
         variables = {"PATH": self._path, "HOME": self.directory, **self.variables}
-        if _KUBERNETES.fullmatch(Path(str(argv[0])).name):
+        if _KUBERNETES.fullmatch(Path(program).name):
             variables |= self.kubernetes_variables
         variables |= env or {}
-        return self.namespaces.popen(
-            [str(word) for word in argv],
-            cwd or self.directory,
-            env={name: str(value) for name, value in variables.items()},
-            **streams,
-        )
+        return {name: str(value) for name, value in variables.items()}
+
+    def _checked(self, result: subprocess.CompletedProcess[str]) -> subprocess.CompletedProcess[str]:
+        __tracebackhide__ = True
+        if result.returncode != 0:
+            command, said = shlex.join(result.args), (result.stderr or result.stdout)[-4000:]
+            raise LabError(f"{self.name}: `{command}` exited with {result.returncode}:\n{said}")
+        return result
 
     # The product
 
@@ -149,10 +155,18 @@ class Host(Caller):
         """An entry point of the version that this host runs."""
         return release.scripts(self.version) / name
 
-    def kubeletdnat(self, *args: Argument, **options: object) -> subprocess.CompletedProcess[str]:
-        """Runs one command of the product, with the options of `run`."""
+    def kubeletdnat(
+        self, *args: Argument, check: bool = True, timeout: float = 60, **options: object
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs one command of the product. With further options of `run`, it starts cold."""
         __tracebackhide__ = True
-        return self.run(self.program(), *args, **options)
+        argv = [str(word) for word in (self.program(), *args)]
+        if options or self.version == release.OLD or not self.warm_start:
+            return self.run(*argv, check=check, timeout=timeout, **options)
+        result = self.warm_start.run(
+            self.namespaces, argv, self._environment(argv[0]), self.directory, timeout
+        )
+        return self._checked(result) if check else result
 
     def sidecar(self, *args: Argument, env: Environment | None = None, port: int = 8090) -> Sidecar:
         """Starts `kubeletdnat run`. `port` is where the arguments make it serve its metrics."""

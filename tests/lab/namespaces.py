@@ -5,13 +5,14 @@ import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
 
 from .programs import PATH, LabError, find
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _CLONE_FS = 0x200
+_KINDS = "net", "uts", "pid_for_children", "mnt"
 
 
 class Namespaces:
@@ -47,19 +48,27 @@ class Namespaces:
     def network(self) -> Iterator[None]:
         """Moves the calling thread into the network namespace, and back."""
         with open("/proc/thread-self/ns/net", "rb") as home:
-            self._join("net")
+            with self._open("net") as namespace:
+                _join(namespace)
             try:
                 yield
             finally:
-                _check(_libc.setns(home.fileno(), 0))
+                _join(home)
+
+    @contextmanager
+    def opened(self) -> Iterator[list[BinaryIO]]:
+        """All of them, for a thread or a process to join."""
+        with ExitStack() as stack:
+            yield [stack.enter_context(self._open(kind)) for kind in _KINDS]
 
     def popen(self, argv: Sequence[str], cwd: os.PathLike[str] | str, **options: Any) -> subprocess.Popen:
         """Starts a program in all the namespaces, as our direct child."""
 
         def start() -> subprocess.Popen:
             _check(_libc.unshare(_CLONE_FS))  # or the thread could not have mounts of its own
-            for kind in ("net", "uts", "pid_for_children", "mnt"):  # the last hides our /proc
-                self._join(kind)
+            with self.opened() as namespaces:
+                for namespace in namespaces:
+                    _join(namespace)
             return subprocess.Popen(argv, cwd=cwd, start_new_session=True, **options)
 
         # A thread cannot come back from all that, so a disposable one goes.
@@ -71,11 +80,14 @@ class Namespaces:
         if self._holder.returncode is None:
             self._holder.communicate(timeout=30)
 
-    def _join(self, kind: str) -> None:
+    def _open(self, kind: str) -> BinaryIO:
         if self._holder.returncode is not None:
             raise LabError("this host has been closed")
-        with open(f"/proc/{self.pid}/ns/{kind}", "rb") as namespace:
-            _check(_libc.setns(namespace.fileno(), 0))
+        return open(f"/proc/{self.pid}/ns/{kind}", "rb")
+
+
+def _join(namespace: BinaryIO) -> None:
+    _check(_libc.setns(namespace.fileno(), 0))
 
 
 def _check(result: int) -> None:
