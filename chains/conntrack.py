@@ -58,11 +58,14 @@ class Conntrack:
         Answered ones stay: deleting one would stall a stream that works. Yields how many went,
         a few hundred entries at a time, and the caller may pause after each count.
         """
+        if not (count := self._count()):
+            return  # a dump would walk every bucket all the same
         dialled = {each.packed for each in suspects.dialled if each.version == family} if suspects else set()
         is_narrow = suspects is not None and not suspects.translated
         filters = [b""]
         # Some kernels invert a filter's comparison of IPv6 addresses.
-        if is_narrow and len(dialled) <= (self._most_filters() if family == 4 else 0):
+        most_filters = min(_MOST_FILTERS, 1 + count // _ENTRIES_PER_FILTER) if family == 4 else 0
+        if is_narrow and len(dialled) <= most_filters:
             filters = [_BY_DESTINATION + _tuple(ORIGINAL, attribute(2, address)) for address in dialled]
         for wanted in filters:
             # An old kernel ignores filters, so nothing below relies on them.
@@ -88,10 +91,10 @@ class Conntrack:
         self._queries = self._queries or nfnetlink.open_socket()
         return self._queries
 
-    def _most_filters(self) -> int:
+    def _count(self) -> int:
+        """Of this namespace's entries. It is 0 only if the kernel says so."""
         stats = self._kernel().get(USE, _GET_STATS, body(4, b""), [])
-        entries = int.from_bytes(decode(stats, FAMILY.size)[_ENTRIES]) if stats else 0
-        return min(_MOST_FILTERS, 1 + entries // _ENTRIES_PER_FILTER)
+        return int.from_bytes(decode(stats, FAMILY.size)[_ENTRIES]) if stats else 1
 
     def _forget(self, family: int, entry: bytes) -> bool:
         name = name_of(family, decode(entry, FAMILY.size))

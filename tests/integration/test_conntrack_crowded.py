@@ -89,6 +89,13 @@ def test_the_kernel_sends_only_the_entries_of_a_changed_address(tracker, conntra
     assert len(steps) <= 2 < len(list(conntrack.sweep(4, lambda _: False)))
 
 
+def test_an_empty_table_is_not_walked(tracker, conntrack):
+    tracker.sh("conntrack --flush")
+    assert list(conntrack.sweep(4, lambda _: True)) == []
+    with begin_connect(tracker, "172.16.0.9"):
+        assert sum(conntrack.sweep(4, lambda _: True)) == 1
+
+
 def test_several_addresses_share_one_walk_of_the_table_unless_it_is_crowded(tracker, conntrack):
     def parts_read(count):
         suspects = Suspects([ip_address("203.0.113.1") + number for number in range(count)])
