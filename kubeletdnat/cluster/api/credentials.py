@@ -11,7 +11,6 @@ from datetime import datetime
 import msgspec
 
 from chains.process import communicate
-from kubeletdnat.cluster.api import go_yaml
 from kubeletdnat.cluster.api.failures import UNDECODABLE, TrustError, one_line
 from kubeletdnat.errors import InputError
 
@@ -122,6 +121,8 @@ def _parse(plugin: Plugin, output: bytes) -> tuple[Credential, float]:
         if output.lstrip().startswith(b"{"):  # client-go then takes nothing but JSON
             answer = msgspec.json.decode(output, type=_ExecCredential)
         else:
+            from kubeletdnat.cluster.api import go_yaml  # slow to import
+
             answer = msgspec.convert(go_yaml.load(output), _ExecCredential)
     except (*UNDECODABLE, InputError):
         raise _failure(plugin, "did not print an ExecCredential") from None

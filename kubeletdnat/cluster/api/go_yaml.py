@@ -1,6 +1,5 @@
-"""JSON or YAML as client-go reads it: the first document, with no dates, and any tag."""
+"""YAML as client-go reads it: the first document, with no dates, and any tag."""
 
-import json
 import re
 from typing import Any
 
@@ -20,10 +19,6 @@ _SWITCHES = ("insecure-skip-tls-verify", "provideClusterInfo")
 
 def load(text: bytes) -> object:
     """The error gives a line, and quotes nothing."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
     # Each takes what the other refuses: libyaml a tab after a value, PyYAML an unknown directive.
     for loader in (_PyYaml, _Libyaml):
         try:

@@ -1,7 +1,9 @@
 """Find, merge and flatten kubeconfigs as client-go does. Nothing is written, and no error quotes a file."""
 
 import base64
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from urllib.parse import SplitResult, quote
 
 import msgspec
 
-from kubeletdnat.cluster.api import go_yaml, proxy
+from kubeletdnat.cluster.api import proxy
 from kubeletdnat.cluster.api.credentials import ANONYMOUS, Credential, Plugin, fits_header
 from kubeletdnat.errors import InputError
 
@@ -169,11 +171,19 @@ def _in_cluster() -> tuple[_Cluster, _User] | None:
 
 def _parse(path: str, text: bytes) -> _File:
     try:
-        file = msgspec.convert(go_yaml.load(text) or {}, _File)
+        file = msgspec.convert(_document(text) or {}, _File)
     except (msgspec.ValidationError, InputError) as error:  # these name types and places, never values
         raise InputError(f"{path} is not a kubeconfig: {error}") from None
     _anchor_paths(file, os.path.dirname(os.path.abspath(path)))
     return file
+
+
+def _document(text: bytes) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    from kubeletdnat.cluster.api import go_yaml  # slow to import, and a service account does without
+
+    return go_yaml.load(text)
 
 
 def _anchor_paths(file: _File, directory: str) -> None:
