@@ -101,8 +101,9 @@ def test_several_addresses_share_one_walk_of_the_table_unless_it_is_crowded(trac
         suspects = Suspects([ip_address("203.0.113.1") + number for number in range(count)])
         return len(list(conntrack.sweep(4, lambda _: True, suspects)))
 
-    leave_unanswered(tracker, ["198.51.100.1"])
-    assert parts_read(3) == parts_read(1) == 1
+    # An empty table is not walked. An answered entry is not sent, so each walk is one part.
+    with socket.create_server(("127.0.0.1", 80)), tracker.dial("127.0.0.1", 80):
+        assert parts_read(3) == parts_read(1) == 1
     leave_unanswered(tracker, strangers(21_000))
     assert parts_read(3) == 3
 
