@@ -197,6 +197,7 @@ class Controller:
         if self._config.wireguard:
             tunnel, failed = self._kernel.tunnel, partial(self._metrics.failed, Step.FLOWS)
             self._metrics.gauges.read_round_trips = tunnel.round_trips
+            self._metrics.gauges.read_unheard = tunnel.unheard
             self._threads.start(
                 "tunnel", partial(tunnel.run, self._inbox.wake, failed, self._health.pulse("tunnel"))
             )

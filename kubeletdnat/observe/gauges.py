@@ -37,6 +37,7 @@ class Gauges(Collector):
         self._config, self.status = config, status
         self.synced_at = self.api_heard_at = 0.0
         self.read_round_trips: Callable[[], Mapping[str, float]] = dict
+        self.read_unheard: Callable[[], set[str]] = set
         self.nodes: Counter[Verdict] = Counter()
         self.is_path_up: bool | None = None  # until the probe has tried
         self.services: Counter[Verdict] = Counter()
@@ -51,7 +52,7 @@ class Gauges(Collector):
             yield from self._probes()
         if self._config.wireguard:
             yield from _peers(status)
-            yield from _gateways(status, self.read_round_trips())
+            yield from _gateways(status, self.read_round_trips(), self.read_unheard())
         if self._config.has_socket:
             yield from _egress(self._config.egress_socket or "")
 
@@ -121,8 +122,10 @@ def _peers(status: Status) -> Iterator[Metric]:
     yield _gauge("peer_handshake_age_seconds", "Age of the oldest last handshake among the peers.", age)
 
 
-def _gateways(status: Status, round_trips: Mapping[str, float]) -> Iterator[Metric]:
-    gateways, choice, labels = status.gateways, status.gateways.choice, ("gateway", "holder")
+def _gateways(status: Status, round_trips: Mapping[str, float], unheard: set[str]) -> Iterator[Metric]:
+    choice, labels = status.gateways.choice, ("gateway", "holder")
+    choice = choice._replace(health=choice.health._replace(answering=choice.health.answering - unheard))
+    gateways = status.gateways._replace(choice=choice)
     text = "Gateways that have a Lease, by what our checks find."
     yield _counts("gateways", text, "state", _GATEWAY_STATES, Counter(map(gateways.state, gateways.known)))
     lanes = {key: lane for lane in (choice.lane.other, choice.lane) if (key := choice.holders[lane])}

@@ -113,6 +113,9 @@ class Judge:
         vitals = self._vitals.items()
         return {key: each.round_trip for key, each in vitals if each.round_trip and not each.is_silent}
 
+    def unheard_since(self, time: float) -> set[str]:
+        return {key for key, each in self._vitals.items() if each.heard_at < time}
+
     @property
     def longest_round_trip(self) -> float:
         return max(self.round_trips().values(), default=0.0)

@@ -6,6 +6,8 @@ CHECK_PERIOD, QUICK_PERIOD = 0.25, 0.025
 LATE, SILENT = 6.5 * QUICK_PERIOD, 18 * QUICK_PERIOD  # the first is passed as the seventh miss ends
 # Streams wait so long, which keeps the promise of ten seconds.
 GONE = 9.0
+# A hung tool holds up a verdict, so the metrics count no answer that is older than this.
+STALE_ANSWER = 5.0
 # One that has never answered may still be looking for us.
 FIRST_PERIOD, FIRST_LATE, FIRST_SILENT = 0.1, 0.8, 2.0
 # Just short of the kernel's own retransmit.

@@ -58,6 +58,10 @@ class Tunnel:
     def round_trips(self) -> Mapping[str, float]:
         return self._steering.judge.round_trips()
 
+    def unheard(self) -> set[str]:
+        """The gateways with no recent answer. It takes no lock, so it tells even while we are held up."""
+        return self._steering.judge.unheard_since(time.monotonic() - timers.STALE_ANSWER)
+
     # For the loop
 
     def observe(self, desired: Desired) -> None:

@@ -32,7 +32,7 @@ class Vitals:
         self.state = State.NEW
         self.is_silent = False  # the verdict that we publish. Only an answer ends it
         self.round_trip: float | None = None  # smoothed
-        self.check_at, self.count_at = 0.0, math.inf
+        self.heard_at, self.check_at, self.count_at = -math.inf, 0.0, math.inf
         self._is_patient = is_patient
         self._doubt = self._pause = 0.0  # the time that its unanswered checks were given, and the last one
         self._last_trip = 0.0
@@ -94,7 +94,7 @@ class Vitals:
             is_gap = self.state == State.ANSWERING and serial > self._answered + 1
             self._gaps, self._answered = (self._gaps << 1 | is_gap) & _LAST_ANSWERS, serial
         self.round_trip = (7 * self._trip + seconds) / 8 if self.round_trip else seconds
-        self._last_trip = seconds
+        self.heard_at, self._last_trip = now, seconds
         self.state, self.is_silent, self._doubt, self._pause = State.ANSWERING, False, 0.0, 0.0
         self.count_at, self._count, self._is_hushed = math.inf, None, False
         # In step with the others, so that we wake once for all.

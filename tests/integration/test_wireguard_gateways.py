@@ -113,7 +113,7 @@ def test_our_own_silence_is_no_failover_and_a_dead_wireguard_go_is_replaced(lab,
     world = Gateways.of(lab, api)
     world.start()
     (replica,) = world.replicas
-    # It could not fail over before the standby has its lane, and that write would hang.
+    # It could not fail over before the standby has its lane.
     eventually(lambda: all(len(prefixes) > 1 for prefixes in replica.allowed().values()))
     gateway, opened = world.in_use_by(replica), streams(world, replica)
     replica.signal_helper("STOP")
@@ -133,6 +133,18 @@ def test_our_own_silence_is_no_failover_and_a_dead_wireguard_go_is_replaced(lab,
             # Without its record, an open connection would hang, and its last packets would go to the seed.
             tracked = replica.host.run("conntrack", "--dump").stdout
             assert all(f"sport={port} " in tracked for port in ports)
+
+
+def test_no_gateway_counts_as_answering_while_a_hung_wireguard_go_holds_up_the_round(lab, api):
+    world = Gateways.of(lab, api)
+    world.start()
+    (replica,) = world.replicas
+    replica.signal_helper("STOP")
+    replica.host.ip("address add 127.0.0.2/32 dev lo")  # the round then asks wireguard-go, and waits 10 s
+    eventually(lambda: world.answering(replica), equals=0, timeout=8)
+    replica.signal_helper("CONT")
+    world.wait_connected()
+    assert world.unreached() == []
 
 
 def test_a_node_with_an_agent_is_reached_directly_and_the_rest_by_a_gateway(lab, api, streams):
