@@ -11,6 +11,7 @@ from tests.lab.gateways import PODS, Gateways
 from tests.lab.mesh import PATIENCE
 
 FAILOVERS = "kubeletdnat_gateway_failovers_total"
+ROUND_TRIP = "kubeletdnat_gateway_round_trip_seconds"
 
 
 @pytest.mark.parametrize("backend", LAYOUTS)
@@ -116,8 +117,10 @@ def test_our_own_silence_is_no_failover_and_a_dead_wireguard_go_is_replaced(lab,
     # It could not fail over before the standby has its lane.
     eventually(lambda: all(len(prefixes) > 1 for prefixes in replica.allowed().values()))
     gateway, opened = world.in_use_by(replica), streams(world, replica)
+    assert ROUND_TRIP in replica.agent.metrics()
     replica.signal_helper("STOP")
-    eventually(lambda: world.answering(replica), equals=0)
+    # This one follows the verdicts even if a round waits for wireguard-go, so the silence stays short.
+    eventually(lambda: ROUND_TRIP not in replica.agent.metrics())
     replica.signal_helper("CONT")
     world.wait_connected()
     assert world.in_use_by(replica) is gateway
