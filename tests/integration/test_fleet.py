@@ -129,7 +129,7 @@ def test_fleet_and_the_dashboard_agree_with_real_packets_on_each_outage(lab, api
 
     agree_on(set())
     assert seed.fleet().stdout.splitlines()[1].split() == ["one", "ok", "1/1", "1/1", "1/1", "0.2.0"]
-    assert prometheus.colour("Routers down") == "green"
+    eventually(lambda: prometheus.colour("Routers down"), equals="green")  # it may not be scraped yet
     for outage in dice.sample(OUTAGES, len(OUTAGES)):
         victim = dice.choice(tenants)
         with outage(seed, victim):
